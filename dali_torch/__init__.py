@@ -1,0 +1,1 @@
+"""A fast replacement for PyTorch's DataLoader."""

@@ -1,0 +1,1 @@
+"""Datasets: sample ids in, batch columns out."""

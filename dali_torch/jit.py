@@ -1,0 +1,82 @@
+"""How byte-level loops are compiled, and the unaligned loads and stores that they use.
+
+numba checks no bounds, so every kernel checks its own. `NUMBA_BOUNDSCHECK=1` turns numba's checks on for
+fuzzing, and the loads and stores here obey it too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+U8 = NDArray[np.uint8]
+I64 = NDArray[np.int64]
+U64 = NDArray[np.uint64]
+F32 = NDArray[np.float32]
+F64 = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first call, release the GIL, and keep the machine code on disk."""
+    try:
+        return cast(Function, njit(nogil=True, cache=True, error_model="numpy")(function))
+    except RuntimeError:  # Neither the package's folder nor the home folder is writable.
+        return cast(Function, njit(nogil=True, error_model="numpy")(function))
+
+
+def inline(function: Function) -> Function:
+    """A piece of a kernel, which LLVM always inlines. That compiles far quicker than numba's own inlining."""
+    return cast(Function, njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False)(function))
+
+
+def address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: int, pointee: Any) -> Any:
+    """For intrinsics: a pointer to `count` items of a contiguous 1-D array, starting at `at`."""
+    fields = context.make_array(array_type)(context, builder, array)
+    if context.enable_boundscheck:
+        for index in (at, builder.add(at, at.type(count - 1))):
+            cgutils.do_boundscheck(context, builder, index, fields.nitems)
+    return builder.bitcast(builder.gep(fields.data, [at]), pointee.as_pointer())
+
+
+def _load(size: int, *, big_endian: bool) -> Any:
+    @intrinsic
+    def load(_: Any, data: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = address(context, builder, signature.args[0], args[0], args[1], size, ir.IntType(8 * size))
+            word = builder.load(pointer, align=1)
+            return builder.zext(builder.bswap(word) if big_endian else word, ir.IntType(64))
+
+        return types.uint64(data, types.int64), emit
+
+    return load
+
+
+def _store(*, big_endian: bool) -> Any:
+    @intrinsic
+    def store(_: Any, data: Any, at: Any, word: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = address(context, builder, signature.args[0], args[0], args[1], 8, ir.IntType(64))
+            builder.store(builder.bswap(args[2]) if big_endian else args[2], pointer, align=1)
+            return context.get_dummy_value()
+
+        return types.void(data, types.int64, types.uint64), emit
+
+    return store
+
+
+# load(data, at) -> uint64 and store(data, at, word), on a contiguous uint8 array.
+load_le32 = _load(4, big_endian=False)
+load_le64 = _load(8, big_endian=False)
+load_be64 = _load(8, big_endian=True)
+store_le64 = _store(big_endian=False)
+store_be64 = _store(big_endian=True)

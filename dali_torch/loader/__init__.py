@@ -1,0 +1,1 @@
+"""The concurrent shell: workers, batch memory and the copy to the device."""

@@ -1,0 +1,1 @@
+"""Byte ranges from local files and S3, and the cache."""

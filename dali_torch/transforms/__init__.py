@@ -1,0 +1,1 @@
+"""torchvision transforms, planned and run a batch at a time."""
