@@ -27,4 +27,4 @@ class Changed(DataError):
 
 
 def changed(uri: str) -> Changed:
-    return Changed("it was replaced or changed after it was opened. Build the dataset again.", uri)
+    return Changed("it was replaced, changed or deleted after it was opened. Build the dataset again.", uri)

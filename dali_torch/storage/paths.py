@@ -92,7 +92,8 @@ class Finder:
 
     def _shards(self, folder: str, pattern: re.Match[str]) -> list[File]:
         count, extension = int(pattern["count"]), pattern["extension"] or ""
-        files, missing = [], []
+        files: list[File] = []
+        missing: list[str] = []
         for number in range(count):
             name = f"{pattern['stem']}-{number:05d}-of-{count:05d}{extension}"
             if file := self.get(f"{folder}/{name}"):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import changed
+from dali_torch.storage.errors import Denied, changed
 from dali_torch.storage.settings import positive_number
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 8.0
 
 _T = TypeVar("_T")
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs in forked processes
+_reached: set[str] = set()  # endpoints that have answered, and so are worth waiting for
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def head(uri: str) -> tuple[int, str]:
     """The size and version of an object."""
     bucket, key = split(uri)
     reply = _retry(uri, lambda client: client.api.head_object(Bucket=bucket, Key=key))
+    if "ContentLength" not in reply:
+        raise DataError("the server gave no size for it, as S3 would. Check the endpoint.", uri)
     return reply["ContentLength"], _version(reply.get("ETag", ""))
 
 
@@ -110,7 +113,9 @@ def _fill(view: memoryview, reply: Reply) -> None:
 
 
 def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
-    from dali_torch.storage import s3_client, s3_faults  # these import boto3, which is slow
+    # These import boto3, which is slow.
+    from dali_torch.storage import s3_client
+    from dali_torch.storage.s3_faults import FAULTS, diagnose
 
     bucket, attempts = split(uri)[0], positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
     attempt = 0
@@ -120,13 +125,18 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
         try:
             client = s3_client.for_bucket(bucket)
             result = request(client)
-            client.reached = True
+            client.served = True
+            _reached.add(client.endpoint)
             return result
-        except s3_faults.FAULTS as error:
-            fault = s3_faults.diagnose(error, client and client.endpoint, anonymous=bool(client and client.anonymous))
-        # Raised outside the handler, because the library's own error can quote tokens and passwords.
-        hopeless = fault.unreachable and not (client and client.reached) and attempt >= ATTEMPTS_IF_NEVER_REACHED
+        except FAULTS as error:
+            fault = diagnose(error, client.endpoint, client.anonymous) if client else diagnose(error)
+        reached = client.endpoint in _reached if client else bool(_reached)
+        if client and client.anonymous and fault.kind is Denied and attempt == 1 and not client.served:
+            s3_client.forget(client)  # a busy metadata service looks like having no credentials
+            continue
+        hopeless = fault.unreachable and not reached and attempt >= ATTEMPTS_IF_NEVER_REACHED
         if not fault.transient or hopeless or attempt >= attempts:
+            # Outside the handler, because the library's own error can quote tokens and passwords.
             raise fault.error(uri, attempt)
         if fault.expired and client:
             s3_client.forget(client)

@@ -17,7 +17,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from urllib.parse import urlsplit
 
 import boto3
@@ -35,6 +34,7 @@ CONNECTIONS = 64
 TIMEOUT_SECONDS = 20
 # boto3 renews credentials at least ten minutes before they expire, so a URL that is signed this often stays good.
 _RESIGN_SECONDS = 300
+_MOST_URLS = 8192
 _VARIABLES = (
     "AWS_ENDPOINT_URL_S3",
     "AWS_ENDPOINT_URL",
@@ -70,7 +70,7 @@ class Client:
         core = botocore.session.Session()
         session = boto3.Session(botocore_session=core, region_name=region)
         self.anonymous = session.get_credentials() is None
-        self.reached = False  # whether any request has succeeded
+        self.served = False  # whether any request has succeeded
         config = Config(
             signature_version=UNSIGNED if self.anonymous else None,
             retries={"mode": "standard", "total_max_attempts": 1},  # our own retries also cover the body
@@ -85,10 +85,10 @@ class Client:
             version = Config(signature_version=UNSIGNED if self.anonymous else "s3v4")
             self._signer = session.client("s3", config=config.merge(version))
             address = urlsplit(self.api.meta.endpoint_url)
-        except ValueError:
-            raise InvalidConfigError(error_msg="the endpoint is not a URL") from None
+            self._tls = _tls_context(core.get_config_variable("ca_bundle")) if address.scheme == "https" else None
+        except (ValueError, OSError):
+            raise InvalidConfigError(error_msg="the endpoint or the CA bundle is not valid") from None
         self.endpoint = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        self._authorities = core.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
         self._proxied = address.scheme in get_environ_proxies(self.endpoint)
         self._indirect: set[str] = set()  # buckets that only boto3 can read
         self._urls: dict[tuple[str, str], str] = {}
@@ -136,7 +136,7 @@ class Client:
                 response = cleanup.enter_context(connection.getresponse())
             except OSError as error:
                 _close(idle)  # they have waited longer than this one, and each would cost an attempt
-                if self.reached or not isinstance(error, ssl.SSLError):
+                if not isinstance(error, ssl.SSLCertVerificationError):
                     raise
             if response is None or response.status not in (200, 206):
                 if response is not None:
@@ -160,7 +160,7 @@ class Client:
             _regions[bucket] = region
 
     def _url(self, bucket: str, key: str) -> str:
-        if time.monotonic() - self._urls_since > _RESIGN_SECONDS:
+        if time.monotonic() - self._urls_since > _RESIGN_SECONDS or len(self._urls) > _MOST_URLS:
             self._urls, self._urls_since = {}, time.monotonic()
         urls = self._urls
         if (bucket, key) not in urls:
@@ -174,13 +174,11 @@ class Client:
             return http.client.HTTPSConnection(host, timeout=self._timeout, context=self._tls)
         return http.client.HTTPConnection(host, timeout=self._timeout)
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        """Trusts the authorities that boto3 trusts."""
-        path = self._authorities or get_cert_path(True)
-        if os.path.isdir(path):
-            return ssl.create_default_context(capath=path)
-        return ssl.create_default_context(cafile=path)
+
+def _tls_context(bundle: str | None) -> ssl.SSLContext:
+    """Trusts the authorities that boto3 trusts."""
+    path = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or get_cert_path(True)
+    return ssl.create_default_context(capath=path) if os.path.isdir(path) else ssl.create_default_context(cafile=path)
 
 
 def _close(connections: list[http.client.HTTPConnection]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import http.client
 import re
 import socket
+import ssl
 from dataclasses import dataclass
 
 import urllib3.exceptions
@@ -55,11 +56,12 @@ def is_transient(status: int, code: str) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY | _EXPIRED
 
 
-def diagnose(error: Exception, endpoint: str | None, anonymous: bool) -> Fault:
-    server, name = endpoint or "the server", type(error).__name__
+def diagnose(error: Exception, server: str = "the source of credentials", anonymous: bool = False) -> Fault:
+    """`server` is the endpoint. There is none yet while a client is being made."""
+    name = type(error).__name__
     if isinstance(error, boto.ClientError):
         return _refusal(error, server, anonymous)
-    if isinstance(error, boto.SSLError):
+    if isinstance(error, boto.SSLError | ssl.SSLError):
         cause = f"TLS with {server} failed. Check its scheme, and set AWS_CA_BUNDLE if its certificate is private."
         return Fault(cause, transient=True, unreachable=True)
     if isinstance(error, _UNREACHABLE):
@@ -71,7 +73,7 @@ def diagnose(error: Exception, endpoint: str | None, anonymous: bool) -> Fault:
     if isinstance(error, ResponseParserError):
         return Fault(f"{server} does not answer as S3 does. {_CHECK_ENDPOINT}", transient=True, unreachable=True)
     if isinstance(error, boto.BotoCoreError) and not isinstance(error, _BROKEN):
-        cause = f"the AWS settings do not work ({name}). Check the profile, credentials, region and endpoint."
+        cause = f"the AWS settings do not work ({name}). Check the profile, credentials, endpoint and CA bundle."
         return Fault(cause, transient=isinstance(error, boto.CredentialRetrievalError), unreachable=True)
     return Fault(f"the reply from {server} was cut short ({name}). {_CHECK_ENDPOINT}", transient=True)
 
