@@ -27,6 +27,7 @@ _BUILDERS = 8  # Threads that scan whole files. Each holds a few chunks.
 _SPOT_CHECKS = 5
 _LARGE_INDEX = 64 << 20
 _POLL_SECONDS = 0.05
+_BAR_DELAY_SECONDS = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +105,9 @@ def _build(files: list[File], places: list[int]) -> dict[int, Indexed]:
             from tqdm import tqdm
 
             total = sum(files[place].size for place in places)
-            bar = stack.enter_context(tqdm(desc="Indexing", total=total, unit="B", unit_scale=True, delay=1))
+            bar = stack.enter_context(
+                tqdm(desc="Indexing", total=total, unit="B", unit_scale=True, delay=_BAR_DELAY_SECONDS)
+            )
 
         def chunks(file: File) -> Iterator[bytes]:
             for chunk in file.chunks():
