@@ -1,0 +1,173 @@
+"""What is measured: the data sets and the table of jobs. Every peer's environment imports this: no dependencies."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from benchmarks.environments import ROOT
+
+SCRATCH = ROOT / "out" / "bench"
+S3_PREFIX = "DALI_TORCH_BENCH_S3_PREFIX"  # the variable that says where the records were uploaded
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One feature of a record. `length` is None for a scalar, and the most values a record for a ragged one."""
+
+    key: str
+    kind: Literal["int", "float", "byte"]
+    length: int | None = None
+    ragged: bool = False
+    sequence: bool = False  # a SequenceExample's feature list of one value a step; also ragged
+    size: int = 24  # bytes in a string
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one record's value, unless it is ragged."""
+        return () if self.length is None else (self.length,)
+
+
+LABEL = Field("label", "int")
+IMAGE = Field("image", "byte")
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set. Pictures are kept three times, with the same bytes: as records, as a folder and as a tar."""
+
+    name: str
+    count: int
+    fields: tuple[Field, ...] = (IMAGE, LABEL)  # the label comes last
+    pictures: str | None = None  # a key of `pictures.SOURCES`, or "cifar"
+    files: int = 8
+    gzip: bool = False
+
+    @property
+    def path(self) -> Path:
+        return SCRATCH / f"{self.name}-{self.count}"
+
+    @property
+    def complete(self) -> Path:
+        """A file that is written last."""
+        return self.path / "complete"
+
+    @property
+    def records(self) -> list[str]:
+        return [str(self.path / "records" / f"part-{number:05}.tfrecord") for number in range(self.files)]
+
+    @property
+    def labelled_files(self) -> list[tuple[str, int]]:
+        return [(str(file), int(file.parent.name)) for file in sorted(self.path.glob("folder/*/*"))]
+
+    @property
+    def s3_records(self) -> list[str]:
+        return [os.environ[S3_PREFIX] + Path(file).name for file in self.records]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A row of the results. The module docstring of `trial` says what each `start` times."""
+
+    name: str
+    data: Data
+    peers: str  # contenders' names, between spaces
+    recipe: str | None = None  # a key of `contenders.compose.recipe`; None for records without pictures
+    batch: int = 256
+    size: int = 224
+    source: Literal["records", "folder", "cifar", "s3", "mix"] = "records"
+    start: Literal["steady", "first", "cold"] = "steady"
+    ours: str = "ours"  # our contenders; ratios are the first one's
+
+    @property
+    def views(self) -> int:
+        return 2 if self.recipe == "simclr" else 1
+
+    @property
+    def shuffle(self) -> bool:
+        return self.recipe != "validation"
+
+    @property
+    def short_side(self) -> int:
+        """What the validation recipe resizes to before it crops."""
+        return self.size * 8 // 7
+
+    def tiny(self) -> "Job":
+        """The same job on so little data that it only shows whether everything runs."""
+        data = replace(self.data, count=40, files=min(self.data.files, 4))
+        return replace(self, data=data, batch=40 if self.batch == self.data.count else min(self.batch, 4))
+
+
+def scalars(floats: int, ints: int) -> tuple[Field, ...]:
+    return (*(Field(f"I{n}", "float") for n in range(floats)), *(Field(f"C{n}", "int") for n in range(ints)), LABEL)
+
+
+IMAGENET = Data("imagenet", 2048, pictures="imagenet")
+IMAGENET_LONG = replace(IMAGENET, count=4096)  # so that starting up is not most of a first epoch
+JPEG_160 = Data("jpeg-160", 16384, pictures="160-pixel")
+CIFAR = Data("cifar", 50_000, pictures="cifar")
+CRITEO = Data("criteo", 2**20, (Field("dense", "float", 13), Field("sparse", "int", 26), LABEL))
+RAGGED = Data("ragged", 2**19, (Field("ids", "int", 60, ragged=True), Field("weights", "float", 20, True), LABEL))
+STRINGS = Data("strings", 2**19, (Field("user", "byte"), Field("text", "byte", size=200), LABEL))
+SEQUENCES = Data("sequences", 2**18, (Field("tokens", "int", 40, ragged=True, sequence=True), LABEL))
+ONE_FILE = Data("one-file", 2**24, (LABEL,), files=1)
+
+FAST = "dali turboloader spdl"  # those that can be fastest on JPEGs as they are
+EVERY = f"{FAST} ffcv tf.data torch"
+TABLES = "tf.data dali"
+
+GROUPS = {
+    "headline": [
+        Job("train", IMAGENET, EVERY, "train"),
+        Job("first-epoch", IMAGENET_LONG, EVERY, "train", start="first"),
+        Job("validation", IMAGENET, "dali spdl ffcv tf.data torch", "validation"),
+        Job("tabular", CRITEO, f"{TABLES} torch", batch=4096),
+        Job("tabular-40", Data("40-scalars", 2**18, scalars(13, 26)), f"{TABLES} torch", batch=4096),
+    ],
+    "datasets": [
+        Job("folder", IMAGENET, f"{FAST} torch", "train", source="folder"),
+        Job("cifar", CIFAR, "torch-ops dali torch", "cifar", 512, 32, "cifar"),
+    ],
+    "augment": [
+        Job("trivial-augment", IMAGENET, "torch", "trivial-augment"),
+        Job("simclr", replace(IMAGENET, count=512), "torch", "simclr", batch=64),
+        Job("auto-augment", CIFAR, "torch", "auto-augment", 512, 32, "cifar"),
+    ],
+    "records": [
+        Job("ragged", RAGGED, "tf.data", batch=4096),
+        Job("strings", STRINGS, "tf.data", batch=4096),
+        Job("sequences", SEQUENCES, "tf.data", batch=4096),
+        Job("gzip", replace(CRITEO, name="gzip", count=2**19, gzip=True), "tf.data", batch=4096),
+        Job("index", ONE_FILE, "tfrecord2idx", batch=ONE_FILE.count, start="first", ours="ours-index"),
+    ],
+    # DALI makes a request for each record, one at a time: in batches of 256 a trial would take it most of a minute.
+    "s3": [Job("s3-train", IMAGENET, "dali", "train", batch=64, source="s3", ours="ours ours-local")],
+    "wide": [
+        Job("png-32", Data("png-32", 10240, pictures="png"), "dali tf.data torch", "train", size=32),
+        Job("jpeg-160", JPEG_160, FAST, "train", size=128),
+        Job("jpeg-12mp", Data("jpeg-12mp", 128, pictures="12-megapixel"), FAST, "train", batch=16),
+        Job("progressive", Data("progressive", 1024, pictures="progressive"), FAST, "train"),
+        Job("jpeg-420", Data("jpeg-420", 4096, pictures="4:2:0"), FAST, "train"),
+        Job("20-bytes", Data("20-bytes", 2**21, (LABEL,)), TABLES, batch=4096),
+        Job("5-mb", Data("5-mb", 128, (Field("blob", "byte", size=5_000_000), LABEL)), f"{TABLES} torch", batch=8),
+        Job("1000-features", Data("1000-features", 8192, scalars(500, 499)), TABLES),
+        Job("2000-files", replace(CRITEO, name="2000-files", count=512_000, files=2000), TABLES, batch=4096),
+        Job("batch-1", IMAGENET, FAST, "train", batch=1),
+        Job("batch-32", IMAGENET, FAST, "train", batch=32),
+        Job("batch-4096", JPEG_160, FAST, "train", batch=4096, size=64),
+        Job("tabular-32", CRITEO, TABLES, batch=32),
+        Job("cold", IMAGENET_LONG, FAST, "train", start="cold"),
+        Job("tabular-cold", CRITEO, TABLES, batch=4096, start="cold"),
+        Job("mix", IMAGENET, FAST, "train", source="mix"),  # for the peers, two equal halves are one source
+    ],
+    "interfaces": [
+        job
+        for interface in ("torch-loader", "dali-iterator", "torchrun")
+        for job in (
+            Job(f"train-{interface}", IMAGENET, "dali turboloader", "train", ours=f"ours-{interface}"),
+            Job(f"tabular-{interface}", CRITEO, TABLES, batch=4096, ours=f"ours-{interface}"),
+        )
+    ],
+}
+JOBS = {job.name: job for jobs in GROUPS.values() for job in jobs}

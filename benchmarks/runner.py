@@ -1,0 +1,132 @@
+"""Runs the contenders of a job in turn, round after round, and keeps each one's best settings."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks import environments
+from benchmarks.environments import ROOT, Environment, UnavailableError
+from benchmarks.jobs import SCRATCH, Job
+
+Message = dict[str, Any]
+Counters = Callable[[], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`module`, in `benchmarks.contenders`, has `VERSION`, `variants(job)` and `build(job, **settings)`."""
+
+    module: str
+    environment: Environment | None = None
+    settings: Message = field(default_factory=dict)
+
+
+CONTENDERS = {
+    "ours": Contender("ours"),
+    "ours-local": Contender("ours", settings={"local": True}),
+    "ours-torch-loader": Contender("ours", settings={"interface": "torch"}),
+    "ours-dali-iterator": Contender("ours", settings={"interface": "dali"}),
+    "ours-torchrun": Contender("ranks"),
+    "ours-index": Contender("indexers", settings={"tool": "dali_torch"}),
+    "tf.data": Contender("tfdata", environments.TF),
+    "dali": Contender("dali", environments.DALI),
+    "turboloader": Contender("turbo", environments.TURBOLOADER),
+    "ffcv": Contender("beton", environments.FFCV),
+    "spdl": Contender("spdl", environments.SPDL),
+    "torch": Contender("pytorch"),
+    "torch-ops": Contender("torch_ops"),
+    "tfrecord2idx": Contender("indexers", settings={"tool": "tfrecord"}),
+}
+
+
+@dataclass
+class Result:
+    contender: str
+    version: str = ""
+    settings: Message = field(default_factory=dict)
+    trials: list[Message] = field(default_factory=list)
+    rejected: list[Message] = field(default_factory=list)  # trials of the other settings
+    error: str | None = None
+
+    @property
+    def ours(self) -> bool:
+        return self.contender.startswith("ours")
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(trial["rate"] for trial in self.trials)
+
+
+class Runner(ExitStack):
+    """Holds one idle `benchmarks.trial` process for each module, so that libraries are imported once."""
+
+    def __init__(self, rounds: int, smoke: bool) -> None:
+        super().__init__()
+        self.rounds, self.smoke = rounds, smoke
+        self.servers: dict[str, subprocess.Popen[str]] = {}
+
+    def run(self, job: Job, names: list[str], environment: dict[str, str], counters: Counters = dict) -> list[Result]:
+        """Each trial also records how much `counters` grew while its clock ran."""
+        results = [Result(name) for name in names]
+        with tempfile.TemporaryDirectory(dir=SCRATCH, prefix="cache-") as cache:
+            if job.start == "cold":  # only the page cache is cold
+                environment = {**environment, "DALI_TORCH_CACHE": cache}
+            request = {"job": job.name, "smoke": self.smoke, "environment": environment}
+            for turn in range(self.rounds):
+                for result in in_the_running(results) if turn else results:
+                    print(f"{job.name}, round {turn + 1}: {result.contender}", file=sys.stderr)
+                    try:
+                        if turn:
+                            result.trials.append(self.ask(result, request | {"settings": result.settings}, counters))
+                        else:
+                            self.audition(job, result, request, counters)
+                    except UnavailableError as error:
+                        result.error = str(error)
+        return results
+
+    def audition(self, job: Job, result: Result, request: Message, counters: Counters) -> None:
+        """The first round tries every variant. The best of them is the first trial, which favours the peer."""
+        offer = self.ask(result, request)
+        variants = [CONTENDERS[result.contender].settings | variant for variant in offer["variants"]]
+        if result.ours and job.start != "steady":  # a rehearsal fills numba's cache
+            self.ask(result, request | {"settings": variants[0]})
+        trials = [self.ask(result, request | {"settings": one}, counters) | {"settings": one} for one in variants]
+        *result.rejected, best = sorted(trials, key=lambda trial: trial["rate"])
+        result.version, result.settings, result.trials = offer["version"], best.pop("settings"), [best]
+
+    def ask(self, result: Result, request: Message, counters: Counters = dict) -> Message:
+        contender = CONTENDERS[result.contender]
+        log = SCRATCH / f"{contender.module}.log"
+        if contender.module not in self.servers:
+            python = contender.environment.python() if contender.environment else sys.executable
+            command = [python, "-m", "benchmarks.trial", contender.module]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            with log.open("w") as errors:
+                server = subprocess.Popen(command, cwd=ROOT, stderr=errors, text=True, **pipes)
+            self.servers[contender.module] = self.enter_context(server)
+        server = self.servers[contender.module]
+        with suppress(BrokenPipeError):  # its silence is reported below
+            os.write(server.stdin.fileno(), json.dumps(request).encode() + b"\n")
+        marks = []
+        while "mark" in (reply := json.loads(server.stdout.readline() or '{"error": "did not start"}')):
+            marks.append(counters())
+        if "error" in reply:
+            raise UnavailableError(f"{reply['error'].splitlines()[0][:200]}: see {log.relative_to(ROOT)}")
+        return reply | ({name: marks[1][name] - marks[0][name] for name in marks[0]} if marks else {})
+
+
+def fastest_peer(results: list[Result]) -> Result | None:
+    return max((r for r in results if not r.ours and not r.error), key=lambda r: r.rate, default=None)
+
+
+def in_the_running(results: list[Result]) -> list[Result]:
+    """A peer at under half of the fastest peer's speed cannot decide the ratio, and is not timed again."""
+    best = fastest_peer(results)
+    return [r for r in results if not r.error and (r.ours or r.rate >= best.rate / 2)]
