@@ -117,7 +117,8 @@ def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
     return value, end + 1
 
 
-@njit(no_cpython_wrapper=True, _nrt=False, error_model="numpy")  # type: ignore[call-overload]
+# Left unset, forceinline would be inherited from the caller, and this would be copied into every hot loop.
+@njit(forceinline=False, no_cpython_wrapper=True, _nrt=False, error_model="numpy")  # type: ignore[call-overload]
 def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
     """`_field` for every wire type, kept out of line. A group is skipped whole."""
     groups = 0
