@@ -10,6 +10,7 @@ import dali_torch as dt
 from benchmarks.batches import Batch, Run
 from benchmarks.contenders.compose import recipe
 from benchmarks.jobs import LABEL, Field, Job
+from dali_torch import DataLoader, TFRecordDataset  # the package is lazy, and no clock may cover an import
 
 VERSION = f"dali_torch on torch {torch.__version__} and numba {version('numba')}"
 
@@ -36,10 +37,10 @@ def dataset(job: Job, local: bool = False, **options: Any) -> Any:
     else:
         features = tuple(map(feature, data.fields))
     if job.source == "mix":
-        halves = [dt.TFRecordDataset(data.records[half::2], features=features) for half in range(2)]
+        halves = [TFRecordDataset(data.records[half::2], features=features) for half in range(2)]
         return dt.Mix(halves, weights=[0.5, 0.5], epoch_size=data.count, **options)
     files = data.s3_records if job.source == "s3" and not local else data.records
-    return dt.TFRecordDataset(files, features=features, **options)
+    return TFRecordDataset(files, features=features, **options)
 
 
 def through_dali_iterator(loader: Any, job: Job) -> Iterator[Batch]:
@@ -55,7 +56,7 @@ def build(job: Job, interface: str = "own", local: bool = False) -> Run:
         shuffled = dataset(job, shuffle=job.shuffle)
         loader = torch.utils.data.DataLoader(shuffled, job.batch, num_workers=2, persistent_workers=True)
     else:
-        loader = dt.DataLoader(dataset(job, local), batch_size=job.batch, shuffle=job.shuffle)
+        loader = DataLoader(dataset(job, local), batch_size=job.batch, shuffle=job.shuffle)
     if interface == "dali":
         loader = through_dali_iterator(loader, job)
     return Run(loader, fills_cache=job.data.gzip or job.data.pictures not in (None, "cifar"))

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import spdl.io
+import spdl.io.utils
 import torch
 from spdl.pipeline import PipelineBuilder
 
 from benchmarks.batches import CHANNELS_LAST, NO_CRC, Batch, Run
 from benchmarks.jobs import MEAN, STD, Job
 
-VERSION = f"spdl {version('spdl')}"
+# This also loads its native library, which aborts if two threads are the first to need it.
+FFMPEG = spdl.io.utils.get_ffmpeg_versions()["libavcodec"]
+VERSION = f"spdl {version('spdl')} on libavcodec {'.'.join(map(str, FFMPEG))}"
 
 
 def random_crop(width: int, height: int) -> str:
