@@ -17,6 +17,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 U8 = NDArray[np.uint8]
+I32 = NDArray[np.int32]
+U32 = NDArray[np.uint32]
 I64 = NDArray[np.int64]
 U64 = NDArray[np.uint64]
 F32 = NDArray[np.float32]
@@ -28,15 +30,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return cast(Function, njit(nogil=True, cache=True, error_model="numpy")(function))
+        return cast(Function, njit(cache=True, **options)(function))
     except RuntimeError:  # Neither the package's folder nor the home folder is writable.
-        return cast(Function, njit(nogil=True, error_model="numpy")(function))
+        return cast(Function, njit(**options)(function))
 
 
 def inline(function: Function) -> Function:
     """A piece of a kernel, which LLVM always inlines. That compiles far quicker than numba's own inlining."""
-    return cast(Function, njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False)(function))
+    # Without a runtime it cannot allocate, and so counts no references to the arrays that it is given.
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Function, njit(forceinline=True, error_model="numpy", **options)(function))
 
 
 def address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: int, pointee: Any) -> Any:

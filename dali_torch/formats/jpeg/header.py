@@ -1,0 +1,109 @@
+"""The segments of a JPEG that come before its entropy-coded data."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dali_torch.jit import I64, U8, inline, kernel
+
+SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
+DQT, DRI, JFIF, ADOBE = 0xDB, 0xDD, 0xE0, 0xEE
+
+# A header is one int64 array. These are its fields.
+HEIGHT, WIDTH, COMPONENTS = 0, 1, 2  # All 0 unless this is an 8-bit Huffman JPEG.
+FRAME = 3  # Offset of the SOF marker.
+SCAN = 4  # Offset of the entropy-coded data; 0 unless the picture can be cut.
+RESTART = 5  # MCUs between restart markers; 0 for none.
+MCU_HEIGHT, MCU_WIDTH, MCU_ROWS, MCU_COLUMNS, BLOCKS = 6, 7, 8, 9, 10
+TABLES = 11  # Offsets of the code counts of Huffman tables DC 0-3 and AC 0-3; 0 for one that the scan does not use.
+MAX_BLOCKS = 10
+COMPONENT_OF = TABLES + 8  # For each block of an MCU: its component, its DC table and its AC table.
+DC_TABLE_OF = COMPONENT_OF + MAX_BLOCKS
+AC_TABLE_OF = DC_TABLE_OF + MAX_BLOCKS
+_FIELDS = AC_TABLE_OF + MAX_BLOCKS
+
+
+@inline
+def be16(data: U8, at: int) -> int:
+    return np.int64(data[at]) << 8 | np.int64(data[at + 1])  # type: ignore[return-value]
+
+
+@inline
+def symbol_count(data: U8, table: int) -> int:
+    count = 0
+    for length in range(16):
+        count += data[table + length]
+    return count
+
+
+@inline
+def _note_tables(data: U8, at: int, end: int, tables: I64) -> bool:
+    while at + 17 <= end:
+        if data[at] & 0xEC:
+            return False
+        tables[(data[at] >> 4) * 4 + (data[at] & 3)] = at + 1
+        count = symbol_count(data, at + 1)
+        if count > 256:
+            return False
+        at += 17 + count
+    return at == end
+
+
+@inline
+def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
+    """Lay out the MCU. False unless one sequential scan holds every component, in the frame's order."""
+    frame, components = header[FRAME], header[COMPONENTS]
+    if frame == 0 or data[frame + 1] == SOF2 or (components != 1 and components != 3):
+        return False
+    if end - at != 4 + 2 * components or data[at] != components or be16(data, end - 3) != 63 or data[end - 1] != 0:
+        return False
+    for component in range(components):
+        factors, choice = data[frame + 11 + 3 * component], data[at + 2 + 2 * component]
+        across, down = (factors >> 4, factors & 15) if components > 1 else (1, 1)
+        if data[at + 1 + 2 * component] != data[frame + 10 + 3 * component] or choice & 0xCC:
+            return False
+        if not (0 < across <= 4 and 0 < down <= 4) or header[BLOCKS] + across * down > MAX_BLOCKS:
+            return False
+        dc, ac = choice >> 4, 4 + (choice & 3)
+        if tables[dc] == 0 or tables[ac] == 0:
+            return False
+        header[TABLES + dc], header[TABLES + ac] = tables[dc], tables[ac]
+        header[MCU_WIDTH], header[MCU_HEIGHT] = max(header[MCU_WIDTH], 8 * across), max(header[MCU_HEIGHT], 8 * down)
+        for _ in range(across * down):
+            block = header[BLOCKS]
+            header[COMPONENT_OF + block], header[DC_TABLE_OF + block], header[AC_TABLE_OF + block] = component, dc, ac
+            header[BLOCKS] += 1
+    header[MCU_ROWS] = -(-header[HEIGHT] // header[MCU_HEIGHT])
+    header[MCU_COLUMNS] = -(-header[WIDTH] // header[MCU_WIDTH])
+    return header[HEIGHT] > 0 and header[WIDTH] > 0
+
+
+@kernel
+def read_header(data: U8) -> I64:
+    """The header of any bytes. Once `SCAN` is set, the segments before it are known to lie inside `data`."""
+    header, tables = np.zeros(_FIELDS, np.int64), np.zeros(8, np.int64)
+    if len(data) < 4 or data[0] != 0xFF or data[1] != SOI:
+        return header
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF:
+        marker, end = data[at + 1], at + 2 + be16(data, at + 2)
+        if end < at + 4 or end > len(data):
+            break
+        if SOF0 <= marker <= SOF2:
+            if header[FRAME] or end - at < 10 or data[at + 4] != 8 or end - at != 10 + 3 * data[at + 9]:
+                break
+            header[FRAME], header[COMPONENTS] = at, data[at + 9]
+            header[HEIGHT], header[WIDTH] = be16(data, at + 5), be16(data, at + 7)
+        elif marker == DHT:
+            if not _note_tables(data, at + 4, end, tables):
+                break
+        elif marker == DRI and end - at == 6:
+            header[RESTART] = be16(data, at + 4)
+        elif marker == SOS:
+            if _note_scan(data, at + 4, end, tables, header):
+                header[SCAN] = end
+            break
+        elif marker != DQT and not (0xE0 <= marker <= 0xEF or marker == 0xFE):
+            break
+        at = end
+    return header
