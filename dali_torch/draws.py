@@ -66,7 +66,7 @@ class Draws:
     def table(self, tag: int, count: int) -> F64:
         """`[samples, count]` numbers, uniform in [0, 1)."""
         words = _mix_all(self.child(tag).keys, np.arange(count, dtype=np.uint64))
-        return (words >> np.uint64(11)).view(np.int64) * 2.0**-53
+        return (words >> np.uint64(11)).view(np.int64) * np.float64(2.0**-53)
 
     def uniform(self, tag: int, low: float = 0.0, high: float = 1.0) -> F64:
         """A number in [low, high) for each sample."""

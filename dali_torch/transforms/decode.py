@@ -1,0 +1,163 @@
+"""Sources of pixels: encoded pictures, of which only the wanted part is decoded, and arrays."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import simplejpeg
+import xxhash
+
+from dali_torch.errors import BadRow
+from dali_torch.formats.jpeg import header as jpeg
+from dali_torch.formats.jpeg.cut import cut
+from dali_torch.formats.jpeg.seek import build_table
+from dali_torch.jit import I64, U8
+from dali_torch.storage.cache import cache_root
+from dali_torch.storage.settings import positive_number
+from dali_torch.storage.tables import TableStore
+
+MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
+SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
+_WORTH_CUTTING = 3000  # Bytes of JPEG outside the box. Below that, cutting costs more than it saves.
+_SCRATCH_BYTES = 16 << 20
+_SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
+
+Region = tuple[U8, I64]  # See `render`.
+
+_local = threading.local()
+
+
+@lru_cache(maxsize=1)
+def _store(process: int, root: Path, limit: int) -> TableStore:
+    """`process` is part of the key because a forked child must not share its parent's file offset."""
+    return TableStore(root / SEEK_TABLES, limit)
+
+
+def table_store() -> TableStore:
+    return _store(os.getpid(), cache_root(), int(positive_number("DALI_TORCH_SEEK_CACHE_GB", 16) * 2**30))
+
+
+def seek_table(store: TableStore, data: U8, header: I64) -> np.ndarray | None:
+    """From the store, else built and stored. None if the store has no room; empty if the picture cannot be cut."""
+    key = xxhash.xxh3_128_digest(data.data)
+    if (stored := store.get(key)) is not None:
+        return np.frombuffer(bytearray(stored), np.uint64)
+    if not store.writable:
+        return None
+    table = build_table(data, header)
+    store.put(key, table.tobytes())
+    return table
+
+
+def _scratch(size: int) -> U8:
+    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
+    if size > _SCRATCH_BYTES:
+        return np.empty(size, np.uint8)
+    if not hasattr(_local, "scratch"):
+        _local.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+    return _local.scratch[:size]
+
+
+def packed(image: PIL.Image.Image) -> Region:
+    """An RGB or L image as a region. Its bytes are writable, as the kernels expect."""
+    raw, pixel_bytes = ("RGBX", 4) if image.mode == "RGB" else ("L", 1)
+    pixels = bytearray(image.tobytes("raw", raw))
+    return np.frombuffer(pixels, np.uint8), np.array([0, 0, image.height, image.width, pixel_bytes])
+
+
+class Encoded:
+    """Pictures in any format that Pillow opens, found by content. Methods raise `BadRow` for a bad one."""
+
+    def __init__(self, pictures: list[U8], mode: str) -> None:
+        self.mode, self._pictures, self._store = mode, pictures, table_store()
+        self._headers = [jpeg.read_header(data) for data in pictures]
+        self.sizes = np.array([header[: jpeg.WIDTH + 1] for header in self._headers])
+        for row in np.flatnonzero(self.sizes.min(1) == 0).tolist():
+            with self._opened(row) as image:
+                self.sizes[row] = image.height, image.width
+        for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS).tolist():
+            height, width = self.sizes[row]
+            raise BadRow(
+                row, f"the picture has {height} x {width} pixels, over the limit of {MAX_PIXELS:,}. Shrink it."
+            )
+
+    @contextmanager
+    def _opened(self, row: int) -> Iterator[PIL.Image.Image]:
+        try:
+            yield PIL.Image.open(io.BytesIO(self._pictures[row].data))
+        except PIL.UnidentifiedImageError:
+            start = self._pictures[row][:16].tobytes()
+            raise BadRow(row, f"it is not a picture in a known format (it starts with {start!r}). {_ADVICE}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's plugins raise all sorts for damaged files.
+            raise BadRow(row, f"the picture cannot be decoded ({error}). {_ADVICE}") from None
+
+    def image(self, row: int) -> PIL.Image.Image:
+        """Just as torchvision's loader gives it."""
+        with self._opened(row) as image:
+            converted = image.convert(self.mode)
+            if converted.size[::-1] != tuple(self.sizes[row]):
+                raise ValueError("its headers disagree on its size")
+            return converted
+
+    def jpeg(self, row: int, box: I64) -> tuple[U8, int, int] | None:
+        """A JPEG that holds the box, and its top and left in the picture. None if it needs Pillow."""
+        data, header = self._pictures[row], self._headers[row]
+        height, width, components = header[: jpeg.COMPONENTS + 1].tolist()
+        if not height * width or components not in (1, len(self.mode)):
+            return None
+        top, left, bottom, right = box.tolist()
+        if header[jpeg.SCAN] and len(data) * (1 - (bottom - top) * (right - left) / (height * width)) > _WORTH_CUTTING:
+            table = seek_table(self._store, data, header)
+            if table is not None and len((part := cut(data, header, table, box))[0]):
+                return part
+        return data, 0, 0
+
+    def region(self, row: int, box: I64) -> Region:
+        """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
+        if part := self.jpeg(row, box):
+            data, top, left = part
+            height, width = self.sizes[row].tolist()
+            buffer = _scratch(4 * (height - top) * (width - left) + _SPARE)
+            try:
+                pixels = simplejpeg.decode_jpeg(data, "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
+                return buffer, np.array([top, left, *pixels.shape])
+            except ValueError:
+                pass  # Pillow accepts more oddities, and so decides what is damaged.
+        return packed(self.image(row))
+
+
+_ADVICE = "Repair or remove it, or pass on_error='replace'."
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Pictures `ids` of a contiguous `[N, H, W, 3]` array."""
+
+    data: U8
+    ids: I64
+    mode: str = "RGB"
+
+    @property
+    def sizes(self) -> I64:
+        return np.tile(self.data.shape[1:3], (len(self.ids), 1))
+
+    @property
+    def layout(self) -> I64:
+        return np.array([0, 0, *self.data.shape[1:]])
+
+    def image(self, row: int) -> PIL.Image.Image:
+        return PIL.Image.fromarray(self.data[self.ids[row]])
+
+    def region(self, row: int, box: I64) -> Region:
+        return self.data[self.ids[row] :].reshape(-1), self.layout

@@ -1,0 +1,75 @@
+"""Batched transforms that wait for their batch to reach the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dali_torch.columns import map_columns
+from dali_torch.draws import Draws
+from dali_torch.features import Items
+from dali_torch.jit import U64
+from dali_torch.transforms.geometry import Frame
+from dali_torch.transforms.op import Op, run
+
+FRAME_TAG = 1 << 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how batches are wanted."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    channels_last: bool = False
+    decode: str = "host"
+    stacked: bool = True  # If not, pictures are wanted one by one, and may differ in size.
+    plain: bool = False  # Whether the user's transform runs just as it is, as in torchvision.
+    alone: bool = True  # If not, the rows will be merged with those of other datasets.
+
+    @property
+    def on_host(self) -> bool:
+        return self.device.type == "cpu"
+
+
+class Source(Protocol):
+    def __call__(self, column: Any, device: torch.device) -> Tensor:
+        """The `[B, C, H, W]` pictures that a column stands for."""
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: tuple[Op, ...]
+    frame: Frame | None = None  # If no decoder has rendered it.
+    source: Source | None = None  # If the column is not yet pictures.
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        if self.frame:
+            images = run(self.frame, images, draws.child(FRAME_TAG))
+        # Counted from the end, an op has the same draws whether or not the decoder took on the ones before it.
+        for tag, op in zip(range(len(self.ops), 0, -1), self.ops, strict=True):
+            images = run(op, images, draws.child(tag))
+        return images
+
+
+class Unfinished(NamedTuple):
+    column: Any
+    keys: U64
+    program: Program
+
+
+def finish(batch: Any, target: Target) -> Any:
+    """Run what is left to do on a batch that is on its device."""
+
+    def finished(leaf: Any) -> Any:
+        if isinstance(leaf, Unfinished):
+            column, keys, program = leaf
+            images = program(program.source(column, target.device) if program.source else column, Draws(keys))
+            return images.contiguous(
+                memory_format=torch.channels_last if target.channels_last else torch.contiguous_format
+            )
+        return list(leaf) if isinstance(leaf, Items) else leaf
+
+    return map_columns(finished, batch, stop=Unfinished)

@@ -1,0 +1,166 @@
+"""A window of a picture, written into a batch on the CPU.
+
+`Frame.apply` gives the same pixels with torch operations, for any device. These kernels stand beside it because they
+take pictures of unequal size, and are many times faster on the CPU (see docs/architecture.md).
+
+Between the steps a picture is packed: four bytes a pixel, channel 0 first, with the spare bytes undefined.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32
+from dali_torch.transforms.vector import LANES, add_pairs, load_bytes, load_ints, multiply_add, splat, store_bytes
+from dali_torch.transforms.window import SIZE, blends, pick, tap_count, taps
+
+# A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
+TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
+
+
+@inline
+def _inside(index: int, origin: int, extent: int) -> int:
+    return min(max(index - origin, 0), extent - 1)
+
+
+@kernel
+def _pack(source: U8, count: int, pixel_bytes: int, spare: int) -> U8:
+    packed = np.zeros(4 * count + spare, np.uint8)
+    for pixel in range(count):
+        for channel in range(pixel_bytes):
+            packed[4 * pixel + channel] = source[pixel * pixel_bytes + channel]
+    return packed
+
+
+@inline
+def _blend_row(source: U8, row: int, starts: I64, weights: I32, groups: int, out: U8, at: int) -> None:
+    """Each output pixel takes its taps four at a time, in `groups` vectors. Four output pixels go together."""
+    for pixel in range(0, len(starts), 4):
+        a = b = c = d = splat(np.int32(0))
+        for step in range(0, groups * LANES, LANES):
+            data, weight = row + step, pixel * groups * LANES + 4 * step
+            a = multiply_add(load_bytes(source, data + starts[np.uint64(pixel)]), load_ints(weights, weight), a)
+            b = multiply_add(
+                load_bytes(source, data + starts[np.uint64(pixel + 1)]), load_ints(weights, weight + LANES), b
+            )
+            c = multiply_add(
+                load_bytes(source, data + starts[np.uint64(pixel + 2)]), load_ints(weights, weight + 2 * LANES), c
+            )
+            d = multiply_add(
+                load_bytes(source, data + starts[np.uint64(pixel + 3)]), load_ints(weights, weight + 3 * LANES), d
+            )
+        store_bytes(out, at + 4 * pixel, add_pairs(add_pairs(a, b), add_pairs(c, d)))
+
+
+@kernel
+def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
+    """Columns first and then rows, each rounded, as in Pillow."""
+    height, width, groups = len(rows), len(columns), -(-tap_count(window[1]) // 4)
+    row_weights = np.empty((height, tap_count(window[0])), np.int32)
+    column_weights = np.empty((width, 4 * groups), np.int32)
+    taps(window[0], rows, row_weights)
+    taps(window[1], columns, column_weights)
+    count = layout[HEIGHT] * layout[WIDTH]
+    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + LANES * groups:
+        source = _pack(source, count, layout[PIXEL_BYTES], LANES * groups)
+
+    starts = np.zeros(-(-width // 4) * 4, np.int64)
+    spread = np.zeros(len(starts) * groups * LANES, np.int32)
+    for pixel in range(width):
+        starts[pixel] = 4 * _inside(columns[pixel], layout[LEFT], layout[WIDTH])
+        for tap in range(4 * groups):
+            at = ((pixel // 4 * groups + tap // 4) * 4 + pixel % 4) * LANES + tap % 4 * 4
+            spread[at] = spread[at + 1] = spread[at + 2] = column_weights[pixel, tap]
+
+    low, high = layout[HEIGHT] - 1, 0
+    for row in rows:
+        if row >= 0:
+            low = min(low, _inside(row, layout[TOP], layout[HEIGHT]))
+            high = max(high, _inside(row + row_weights.shape[1] - 1, layout[TOP], layout[HEIGHT]))
+    high, pitch = max(low, high), 4 * len(starts)
+    narrow = np.empty((high - low + 1) * pitch, np.uint8)
+    for row in range(low, high + 1):
+        if groups == 1:  # The usual case, as a constant, so that the inner loop compiles away.
+            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, 1, narrow, (row - low) * pitch)
+        else:
+            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, groups, narrow, (row - low) * pitch)
+
+    out, lines = pixels.view(np.uint8), np.empty(row_weights.shape[1], np.int64)
+    for row in range(height):
+        for tap in range(len(lines)):
+            lines[tap] = _inside(rows[row] + tap, layout[TOP] + low, high - low + 1) * pitch
+        for at in range(0, pitch, LANES):
+            total = splat(np.int32(0))
+            for tap in range(len(lines)):
+                total = multiply_add(load_bytes(narrow, lines[tap] + at), splat(row_weights[row, tap]), total)
+            store_bytes(out, 4 * row * width + at, total)  # May run into the next row, which is written later.
+
+
+@kernel
+def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
+    pick(window[0], rows)
+    pick(window[1], columns)
+    count, pixel_bytes = layout[HEIGHT] * layout[WIDTH], layout[PIXEL_BYTES]
+    if len(source) < (count - 1) * pixel_bytes + 4:
+        source, pixel_bytes = _pack(source, count, pixel_bytes, 0), 4
+    starts = np.empty(len(columns), np.int64)
+    for pixel in range(len(columns)):
+        starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
+    for row in range(len(rows)):
+        line = _inside(rows[row], layout[TOP], layout[HEIGHT]) * layout[WIDTH] * pixel_bytes
+        for pixel in range(len(starts)):
+            pixels[np.uint64(row * len(starts) + pixel)] = load_le32(source, line + starts[pixel])
+
+
+@kernel
+def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
+    """The packed pixels of one picture's window. `fill` is a packed pixel."""
+    height, width = window[0, SIZE], window[1, SIZE]
+    rows, columns = np.empty(height, np.int64), np.empty(width, np.int64)
+    pixels = np.empty(height * width + 4, np.uint32)
+    if blends(window[0]) or blends(window[1]):
+        _resize(source, layout, window, rows, columns, pixels)
+    else:
+        _copy(source, layout, window, rows, columns, pixels)
+    for row in range(height):
+        for pixel in range(width if rows[row] < 0 else 0):
+            pixels[row * width + pixel] = fill
+    for pixel in range(width):
+        for row in range(height if columns[pixel] < 0 else 0):
+            pixels[row * width + pixel] = fill
+    return pixels[: height * width]
+
+
+@inline
+def _value(pixel: Any, channel: int, scale: Any, shift: Any) -> Any:
+    return np.float32(np.int32(np.uint32(pixel >> np.uint32(8 * channel)) & np.uint32(0xFF))) * scale + shift
+
+
+@kernel
+def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> None:
+    """Write `value * tone[0, channel] + tone[1, channel]` for each channel of each pixel into flat uint8 or float32."""
+    if channels_last and tone.shape[1] == 3:
+        red, green, blue = (tone[0, 0], tone[1, 0]), (tone[0, 1], tone[1, 1]), (tone[0, 2], tone[1, 2])
+        for at in range(len(pixels)):
+            pixel = pixels[at]
+            out[np.uint64(3 * at)] = _value(pixel, 0, red[0], red[1])
+            out[np.uint64(3 * at + 1)] = _value(pixel, 1, green[0], green[1])
+            out[np.uint64(3 * at + 2)] = _value(pixel, 2, blue[0], blue[1])
+        return
+    for channel in range(tone.shape[1]):
+        plane, scale, shift = out[channel * len(pixels) :], tone[0, channel], tone[1, channel]
+        for at in range(len(pixels)):
+            plane[at] = _value(pixels[at], channel, scale, shift)
+
+
+@kernel
+def render_all(
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any]
+) -> None:
+    """`render` and `unpack`, for pictures `ids` of an array of equal pictures."""
+    picture_bytes = layout[HEIGHT] * layout[WIDTH] * layout[PIXEL_BYTES]
+    for row in range(len(ids)):
+        unpack(render(source[ids[row] * picture_bytes :], layout, windows[row], fill), tone, channels_last, out[row])

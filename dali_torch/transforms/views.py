@@ -1,0 +1,272 @@
+"""Carrying out plans on the host: pictures in, one column of a batch for each view out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import PIL.Image
+import simplejpeg
+import torch
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from dali_torch.columns import Mismatch, describe, map_columns, require_equal
+from dali_torch.draws import Draws
+from dali_torch.errors import RowError
+from dali_torch.features import Items
+from dali_torch.formats.jpeg.cut import cut
+from dali_torch.formats.jpeg.header import read_header
+from dali_torch.formats.jpeg.seek import build_table
+from dali_torch.jit import U8, U32
+from dali_torch.transforms.colour import Grayscale
+from dali_torch.transforms.decode import Decoded, Encoded, Region, packed
+from dali_torch.transforms.finish import FRAME_TAG, Program, Target, Unfinished
+from dali_torch.transforms.geometry import Frame, Size
+from dali_torch.transforms.kind import Kind
+from dali_torch.transforms.plan import Plan, Transform, as_it_is, plan
+from dali_torch.transforms.render import render, render_all, unpack
+from dali_torch.transforms.seeding import borrowed_generators
+from dali_torch.transforms.tone import UNCHANGED, Tone
+from dali_torch.transforms.window import Window
+
+Pictures = Encoded | Decoded
+Seed = Callable[[int], None]
+
+PICTURE_GRAIN = 64
+# Batched operations on the CPU take this many values at a time, which keeps their temporaries in the cache.
+_SLICE_VALUES = 1 << 20
+
+
+class Allocate(Protocol):
+    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
+        """Uninitialised memory for `rows` samples of a column."""
+
+
+def private(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty((rows, *shape), dtype=dtype, memory_format=layout)
+
+
+class TransformFailed(RowError):
+    """A user's transform raised this exception's cause."""
+
+
+def call(transforms: Sequence[Transform], sample: Any, row: int) -> Any:
+    try:
+        for transform in transforms:
+            sample = transform(sample)
+    except Exception as error:
+        raise TransformFailed(row) from error
+    return sample
+
+
+def stack(samples: Sequence[Any], target: Target, allocate: Allocate) -> Any:
+    """The column of whatever a user's transform returned, as torch would collate it. Pictures become uint8 tensors."""
+    if not target.stacked:
+        pictures = not target.plain and isinstance(samples[0], PIL.Image.Image)
+        return Items(map(pil_to_tensor, samples) if pictures else samples)
+
+    def column(*values: Any) -> Any:
+        if isinstance(values[0], (bool, int, float, np.number)):
+            return torch.utils.data.default_collate(list(values))
+        if not isinstance(values[0], (Tensor, np.ndarray, PIL.Image.Image)):
+            return Items(values)
+        tensors = [
+            pil_to_tensor(value) if isinstance(value, PIL.Image.Image) else
+            torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value.as_subclass(Tensor)
+            for value in values
+        ]  # fmt: skip
+        require_equal([describe(tensor.shape, tensor.dtype) for tensor in tensors])
+        return _stacked(tensors, allocate, target.channels_last and tensors[0].ndim == 3)
+
+    return map_columns(column, *samples)
+
+
+def _stacked(tensors: list[Tensor], allocate: Allocate, channels_last: bool) -> Tensor:
+    out = allocate(len(tensors), tuple(tensors[0].shape), tensors[0].dtype, channels_last)
+    for row, tensor in zip(out, tensors, strict=True):
+        row.copy_(tensor.detach())
+    return out
+
+
+class _View:
+    """Collects one plan's pictures, and then makes their column."""
+
+    def __init__(self, plan: Plan, pictures: Pictures, draws: Draws, target: Target, allocate: Allocate) -> None:
+        self.plan, self.pictures, self.target, self.allocate = plan, pictures, target, allocate
+        self.window: Window = plan.frame.place(pictures.sizes, draws.child(FRAME_TAG))
+        self.draws = draws
+        fill = np.zeros(4, np.uint8)
+        fill[:3] = np.clip(plan.frame.fill, 0, 255)
+        self.fill = int(fill.view(np.uint32)[0])
+        self.samples: list[Any] = []
+        self.out: Tensor | None = None
+
+        # On the CPU, a leading tone is applied as the pixels are written, and so costs nothing.
+        first = plan.ops[0] if plan.ops and target.on_host and plan.form.kind is Kind.PIL else None
+        self.tone = first if isinstance(first, Tone) and first.dtype is torch.float32 else UNCHANGED
+        self.program = Program(plan.ops[self.tone is not UNCHANGED :])
+        reshapes = any(isinstance(op, (Frame, Tone, Grayscale)) for op in self.program.ops)
+        self.first_allocate = private if reshapes and target.on_host else allocate
+        # Without a transform of the user's or unequal sizes in the way, pixels go straight into the batch.
+        self.direct = not plan.each and (target.stacked or plan.form.size is not None)
+        if self.direct:
+            sizes = self.window.sizes
+            for row in np.flatnonzero((sizes != sizes[0]).any(1)).tolist():
+                forms = [describe((len(pictures.mode), *sizes[at].tolist()), torch.uint8) for at in (0, row)]
+                raise Mismatch(row, *forms)
+            self._prepare(sizes[0].tolist())
+
+    def _prepare(self, size: Sequence[int]) -> None:
+        channels = self.plan.form.channels
+        self.out = self.first_allocate(
+            len(self.window.fields), (channels, *size), self.tone.dtype, self.target.channels_last
+        )
+        self.rows = (self.out.permute(0, 2, 3, 1) if self.target.channels_last else self.out).flatten(1).numpy()
+        self.table = self.tone.table(channels)
+
+    def add_all(self, pictures: Decoded) -> None:
+        source, last = pictures.data.reshape(-1), self.target.channels_last
+        render_all(source, pictures.layout, pictures.ids, self.window.fields, self.fill, self.table, last, self.rows)
+
+    def add(self, row: int, region: Region | None, seed: Seed | None) -> None:
+        if region is None:
+            image = self.pictures.image(row)
+        else:
+            pixels: U32 = render(*region, self.window.fields[row], self.fill)
+            if self.direct:
+                return unpack(pixels, self.table, self.target.channels_last, self.rows[row])
+            image = self._image(pixels, row)
+        assert seed
+        seed(int(self.draws.keys[row]))
+        self.samples.append(call(self.plan.each, image, row))
+
+    def _image(self, pixels: U32, row: int) -> PIL.Image.Image:
+        size = tuple(self.window.sizes[row, ::-1].tolist())
+        if self.pictures.mode == "RGB":
+            return PIL.Image.frombytes("RGB", size, pixels.data, "raw", "RGBX")
+        return PIL.Image.frombytes("L", size, pixels.astype(np.uint8).data)
+
+    def _has_form(self, sample: Any) -> bool:
+        form = self.plan.form
+        if form.kind is Kind.PIL:
+            return isinstance(sample, PIL.Image.Image) and sample.mode == ("RGB" if form.channels == 3 else "L")
+        plain = isinstance(sample, Tensor) and type(sample).__name__ in ("Tensor", "Image")
+        return plain and sample.dtype == form.dtype and sample.ndim == 3 and len(sample) == form.channels
+
+    def _collect(self) -> None:
+        if self.plan.form.kind is not Kind.PIL:
+            self.out = stack(self.samples, self.target, self.first_allocate)
+            return
+        require_equal([describe((len(image.mode), image.height, image.width), torch.uint8) for image in self.samples])
+        self._prepare(self.samples[0].size[::-1])
+        for row, image in enumerate(self.samples):
+            source = packed(image)[0]
+            pixels = source.view(np.uint32) if image.mode == "RGB" else source.astype(np.uint32)
+            unpack(pixels, self.table, self.target.channels_last, self.rows[row])
+
+    def column(self, seed: Seed | None) -> Any:
+        if not self.direct:
+            assert seed
+            if not self.target.stacked or not all(map(self._has_form, self.samples)):
+                for row, key in enumerate(self.draws.child(FRAME_TAG + 1).keys.tolist()):
+                    seed(key)
+                    self.samples[row] = call(self.plan.rest, self.samples[row], row)
+                return stack(self.samples, self.target, self.allocate)
+            self._collect()
+        assert self.out is not None
+        if not self.target.on_host:
+            return Unfinished(self.out, self.draws.keys, self.program)
+        return self._run_on_host(self.out) if self.program.ops else self.out
+
+    def _run_on_host(self, images: Tensor) -> Tensor:
+        out = images if self.first_allocate is self.allocate else None
+        step = max(_SLICE_VALUES // images[0].numel(), 1)
+        for start in range(0, len(images), step):
+            rows = slice(start, start + step)
+            done = self.program(images[rows], self.draws[rows])
+            if out is None:
+                out = self.allocate(len(images), tuple(done.shape[1:]), done.dtype, self.target.channels_last)
+            if done.data_ptr() != out[rows].data_ptr():
+                out[rows] = done
+        assert out is not None
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class _Resident:
+    """Pictures that are copied to the device once. The column holds their ids."""
+
+    data: U8
+    copies: dict[torch.device, Tensor] = field(default_factory=dict)
+
+    def __call__(self, column: Tensor, device: torch.device) -> Tensor:
+        if device not in self.copies:
+            self.copies[device] = torch.from_numpy(self.data).to(device).permute(0, 3, 1, 2)
+        return self.copies[device][column]
+
+
+class Views:
+    """The transforms of one picture, by their columns' numbers. A picture is decoded once, however many it has."""
+
+    def __init__(self, transforms: dict[int, Any], mode: str, size: Size | None, target: Target) -> None:
+        self.mode, self._target = mode, target
+        self.plans = {
+            column: as_it_is(transform, len(mode))
+            if target.plain
+            else plan(transform, len(mode), size, on_host=target.on_host)
+            for column, transform in transforms.items()
+        }
+        plans = self.plans.values()
+        self.uniform = all(not own.each and own.form.size for own in plans)
+        self.users_code = any(own.each for own in plans) or not (target.stacked or self.uniform)
+        self.programs = [Program(own.ops) for own in plans if not target.on_host]
+        self._resident: _Resident | None = None
+
+    def warm(self) -> None:
+        encoded = np.frombuffer(bytearray(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))), np.uint8)
+        header = read_header(encoded)
+        cut(encoded, header, build_table(encoded, header), np.array([0, 0, 8, 8]))
+        pixels = render(*packed(PIL.Image.new("RGB", (1, 1))), Window.whole(np.ones((1, 2), np.int64)).fields[0], 0)
+        for dtype in (np.uint8, np.float32):
+            unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
+
+    def load(self, pictures: Pictures, draws: Draws, allocate: Allocate) -> dict[int, Any]:
+        """The columns. Raises `BadRow`, `Mismatch` or `TransformFailed`."""
+        target = self._target
+        if isinstance(pictures, Decoded) and self.uniform and target.alone and not target.on_host:
+            self._resident = self._resident or _Resident(pictures.data)
+            return {
+                column: Unfinished(
+                    torch.from_numpy(pictures.ids),
+                    draws.child(column).keys,
+                    Program(own.ops, own.frame, self._resident),
+                )
+                for column, own in self.plans.items()
+            }
+        views = {
+            column: _View(own, pictures, draws.child(column), target, allocate) for column, own in self.plans.items()
+        }
+        with ExitStack() as context:
+            direct = all(view.direct for view in views.values())
+            seed = None if direct else context.enter_context(borrowed_generators())
+            if direct and isinstance(pictures, Decoded):
+                for view in views.values():
+                    view.add_all(pictures)
+            else:
+                _add_each(pictures, list(views.values()), seed)
+            return {column: view.column(seed) for column, view in views.items()}
+
+
+def _add_each(pictures: Pictures, views: list[_View], seed: Seed | None) -> None:
+    # A transform of the user's that comes first gets Pillow's own image, with its EXIF data and colour profile.
+    renders = [view.direct or bool(view.plan.frame.moves) for view in views]
+    boxes = np.stack([view.window.boxes() for view in views])
+    for row, box in enumerate(np.concatenate([boxes[..., :2].min(0), boxes[..., 2:].max(0)], axis=1)):
+        region = pictures.region(row, box) if any(renders) else None
+        for view, rendered in zip(views, renders, strict=True):
+            view.add(row, region if rendered else None, seed)
