@@ -20,9 +20,17 @@ class DataError(Exception):
         return f"{self.file}{'' if self.record is None else f', record {self.record}'}: {self.cause}"
 
 
-class BadRow(Exception):
-    """One sample of a batch is bad. The dataset, which knows its file and record, turns this into a `DataError`."""
+class RowError(Exception):
+    """Something about one sample of a batch. The dataset adds its file and record."""
+
+    def __init__(self, row: int, *args: object) -> None:
+        super().__init__(row, *args)
+        self.row = row
+
+
+class BadRow(RowError):
+    """The sample is bad. This becomes a `DataError`, or the sample is replaced."""
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
-        self.row, self.cause = row, cause
+        self.cause = cause

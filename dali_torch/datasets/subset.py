@@ -1,0 +1,70 @@
+"""torch's `Subset` of one of our datasets, as one of ours."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import xxhash
+from torch.utils.data import Subset
+
+from dali_torch.datasets.base import Dataset
+from dali_torch.datasets.reader import Reader
+from dali_torch.jit import I64
+from dali_torch.sampling import Epoch
+from dali_torch.storage.readahead import Range
+from dali_torch.transforms.finish import Target
+
+
+def as_ours(dataset: object) -> Dataset | None:
+    """None for other people's datasets. A subclass that makes its own samples is one of those."""
+    if type(dataset) is Subset:
+        inner = as_ours(dataset.dataset)
+        return None if inner is None else _Part(inner, inner.ids_of(np.asarray(dataset.indices, np.int64)))
+    if isinstance(dataset, Dataset) and not dataset.customised():
+        return dataset
+    return None
+
+
+class _Part(Dataset):
+    """Ids are those of the whole. Indexes, which samplers give, count the part's samples."""
+
+    def __init__(self, whole: Dataset, ids: I64) -> None:
+        options = {name: getattr(whole, name) for name in ("shuffle", "seed", "rank", "world_size", "on_error")}
+        super().__init__(**options)
+        self._whole, self._ids = whole, ids
+        self.size, self.remote_bytes = whole.size, whole.remote_bytes
+
+    def epoch_size(self) -> int:
+        return len(self._ids)
+
+    @cached_property
+    def _sorted(self) -> I64:
+        return np.sort(self._ids)
+
+    def stream(self, epoch: Epoch, places: I64) -> I64:
+        ids = self._sorted if epoch.lanes and epoch.shuffle else self._ids  # Sorted, neighbours on disk stay together.
+        return ids[epoch.stream(places, len(ids), self._whole.block)]
+
+    def ids_of(self, indexes: I64) -> I64:
+        return self._ids[super().ids_of(indexes)]
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self._whole.fingerprint().encode() + self._ids.tobytes())
+
+    def changeable(self) -> list[object]:
+        return self._whole.changeable()
+
+    def remote_sizes(self, ids: I64) -> I64:
+        return self._whole.remote_sizes(ids)
+
+    def ranges(self, ids: I64) -> list[Range]:
+        return self._whole.ranges(ids)
+
+    def reader(self, target: Target) -> Reader:
+        reader = self._whole.reader(target)
+        reader.candidates = self._ids
+        return reader
+
+    def __repr__(self) -> str:
+        return f"{len(self._ids)} samples of {self._whole!r}"
