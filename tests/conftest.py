@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.s3"]
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,9 +16,11 @@ settings.load_profile("quick")
 def isolated(tmp_path_factory, monkeypatch):
     """Each test has an empty cache, no launcher, dummy AWS keys and no endpoint beyond loopback."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "CIFAR", "STORE_CIFAR")) or name.endswith(("RANK", "WORLD_SIZE")):
+        if name.startswith(("AWS_", "CIFAR", "STORE_CIFAR", "DALI_TORCH_DOWNLOAD")) or name.endswith(("RANK", "WORLD_SIZE")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("DALI_TORCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("CIFAR10_MIRROR", "http://127.0.0.1:9")
+    monkeypatch.setenv("CIFAR100_MIRROR", "http://127.0.0.1:9")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "testing")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "testing-secret")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")

@@ -1,0 +1,59 @@
+"""What a worker does with one task."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from dali_torch.columns import map_columns, samples
+from dali_torch.datasets.reader import Loaded, Reader, Request
+from dali_torch.draws import Draws
+from dali_torch.jit import I64, U64
+from dali_torch.loader.buffers import Allocator
+from dali_torch.storage.shared import SharedMemory
+from dali_torch.transforms.seeding import borrowed_generators
+
+_COLLATE_TAG = 1 << 33
+
+
+class Task(NamedTuple):
+    """Rows from `first` on of a load that has `bounds[-1]` rows, and whose steps begin at `bounds`."""
+
+    ids: I64
+    keys: U64
+    staged: I64 | None
+    slab: int
+    first: int
+    bounds: list[int]
+
+
+class Part(NamedTuple):
+    loaded: Loaded
+    seconds: Counter[str]
+
+
+@dataclass(frozen=True)
+class Job:
+    reader: Reader
+    slabs: list[SharedMemory]
+    staging: SharedMemory | None
+    collate: Callable[[list[Any]], Any] | None  # With it, a task is a whole load, and gives a list of batches.
+
+    def __call__(self, task: Task) -> Part:
+        allocator = Allocator(self.slabs[task.slab], task.first, task.bounds[-1])
+        if self.collate is None:
+            request = Request(task.ids, Draws(task.keys), allocator, task.staged, self.staging)
+            loaded = self.reader.load(request, before_retry=allocator.reset)
+            return Part(loaded._replace(batch=allocator.refer(loaded.batch)), request.seconds)
+
+        request = Request(task.ids, Draws(task.keys), staged=task.staged, staging=self.staging)
+        loaded = self.reader.load(request)
+        rows, batches, keys = samples(loaded.batch), [], request.draws.child(_COLLATE_TAG).keys
+        with request.timing("collate"), borrowed_generators() as seed:
+            for start, stop in pairwise(task.bounds):
+                seed(int(keys[start]))
+                batches.append(map_columns(allocator.adopt, self.collate(rows[start:stop])))
+        return Part(loaded._replace(batch=allocator.refer(batches)), request.seconds)

@@ -1,0 +1,67 @@
+"""Users' samplers as schedules, and the sampler that a loader shows when it has none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, SubsetRandomSampler, WeightedRandomSampler
+
+from dali_torch.datasets.base import Dataset
+from dali_torch.datasets.schedule import Listed
+from dali_torch.draws import hash_of
+from dali_torch.loader.cursor import Cursor
+from dali_torch.sampling import Epoch
+from dali_torch.transforms.seeding import borrowed_generators
+
+_LEG_SAMPLES = 1 << 18  # A sampler may never end, so it is read this far ahead and no further.
+
+
+class EpochSampler(Sampler[int]):
+    """Frameworks announce an epoch by calling `loader.sampler.set_epoch`."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.set_epoch = cursor.set_epoch
+
+    def __iter__(self) -> Iterator[int]:
+        raise TypeError(
+            "A dali_torch DataLoader decides its own order, so another loader cannot be built from its sampler."
+            " Iterate the loader itself. To resume, use its state_dict and load_state_dict."
+        )
+
+
+def _indexes(batches: Iterable[Any], epoch: Epoch, rank: int) -> Iterator[list[int]]:
+    """torch's random samplers draw from the global generator. Seeded by the epoch, they can be resumed."""
+    inner: Any = batches.sampler if type(batches) is BatchSampler else batches
+    with ExitStack() as stack:
+        if type(inner) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler) and not inner.generator:
+            stack.enter_context(borrowed_generators())(hash_of(epoch.seed, epoch.number, rank, 0))
+            batches = iter(batches)
+            batches = chain(list(islice(batches, 1)), batches)  # They have made all their global draws by then.
+    return map(list, batches)
+
+
+def legs(
+    batches: Iterable[Any], dataset: Dataset, epoch: Epoch, start: int, rank: int, world_size: int
+) -> Iterator[Listed]:
+    """The steps of a batch sampler after its first `start` samples, in pieces of bounded size."""
+    steps, ids, bounds = _indexes(batches, epoch, rank), [], [0]
+    if start:
+        seen = list(islice(chain.from_iterable(_indexes(batches, epoch, rank)), start))
+        if seen != list(islice(chain.from_iterable(_indexes(batches, epoch, rank)), start)):
+            raise ValueError(
+                "The sampler gives another order each time, so resuming inside an epoch would lose and repeat samples."
+                " Give it a set_epoch that seeds it, or resume from the end of an epoch."
+            )
+    skip = start
+    for step in chain(steps, [None]):
+        if step is not None:
+            ids += step[skip:]
+            skip = max(skip - len(step), 0)
+            bounds += [len(ids)] * (len(ids) > bounds[-1])
+        if ids and (step is None or len(ids) >= _LEG_SAMPLES):
+            yield Listed(dataset.ids_of(np.array(ids, np.int64)), np.array(bounds), start, epoch, rank, world_size)
+            start, ids, bounds = start + len(ids), [], [0]
