@@ -85,3 +85,36 @@ load_le64 = _load(8, big_endian=False)
 load_be64 = _load(8, big_endian=True)
 store_le64 = _store(big_endian=False)
 store_be64 = _store(big_endian=True)
+
+
+@intrinsic
+def _prefetch(_: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(args[0], pointer), flag(0), flag(3), flag(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
+
+
+prefetch: Any = _prefetch  # prefetch(address): a hint that never faults.
+
+
+@intrinsic
+def _memcpy(_: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def pointer(array: int, at: Any) -> Any:
+            return address(context, builder, signature.args[array], args[array], at, 1, ir.IntType(8))
+
+        if context.enable_boundscheck:
+            for array in (0, 2):
+                pointer(array, builder.add(args[array + 1], builder.sub(args[4], args[4].type(1))))
+        cgutils.raw_memcpy(builder, pointer(0, args[1]), pointer(2, args[3]), args[4], 1)
+        return context.get_dummy_value()
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+copy_bytes: Any = _memcpy  # copy_bytes(target, to, source, at, size), for a size above zero.

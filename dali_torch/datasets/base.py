@@ -96,7 +96,7 @@ class Dataset(IterableDataset[Any]):
 
     def order(self, epoch: Epoch, positions: I64) -> I64:
         """The ids at some positions of an epoch."""
-        return self.stream(epoch, epoch.places(positions, len(self)))
+        return self.stream(epoch, epoch.places(positions, len(self)) if epoch.lanes else positions)
 
     def stream(self, epoch: Epoch, places: I64) -> I64:
         return epoch.stream(places, self.size, self.block)

@@ -12,8 +12,8 @@ from dali_torch.datasets.cifar_files import load_cifar
 from dali_torch.datasets.labelled import Labelled, LabelledReader
 from dali_torch.datasets.reader import Reader, Request
 from dali_torch.transforms.decode import Decoded
+from dali_torch.transforms.each import Transform
 from dali_torch.transforms.finish import Target
-from dali_torch.transforms.plan import Transform
 
 _GRAIN_PIXELS = 512 * 32 * 32
 

@@ -12,14 +12,12 @@ import xxhash
 from torchvision.datasets.folder import IMG_EXTENSIONS, find_classes, make_dataset
 
 from dali_torch.datasets.labelled import Labelled, LabelledReader
-from dali_torch.datasets.reader import Reader, Request
+from dali_torch.datasets.reader import PICTURE_GRAIN, Reader, Request
 from dali_torch.errors import BadRow
 from dali_torch.jit import U8
 from dali_torch.storage.errors import NotFound
-from dali_torch.transforms.decode import Encoded
+from dali_torch.transforms.each import Transform
 from dali_torch.transforms.finish import Target
-from dali_torch.transforms.plan import Transform
-from dali_torch.transforms.views import PICTURE_GRAIN
 
 _MAX_FILE_BYTES = 2**31
 
@@ -103,4 +101,4 @@ class _FolderReader(LabelledReader):
         with request.timing("read"):
             contents = [self._contents(row, sample) for row, sample in enumerate(request.ids.tolist())]
         with request.timing("decode"):
-            return self.views.load(Encoded(contents, "RGB"), request.draws, request.allocate)[0]
+            return self.views.load(self.views.encoded(contents), request.draws, request.allocate)[0]

@@ -12,10 +12,10 @@ from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import Reader, Request
 from dali_torch.features import Items
 from dali_torch.jit import I64
+from dali_torch.transforms.each import Transform, call, private, stack
 from dali_torch.transforms.finish import Target
-from dali_torch.transforms.plan import Transform
 from dali_torch.transforms.seeding import borrowed_generators
-from dali_torch.transforms.views import Views, call, private, stack
+from dali_torch.transforms.views import Views
 
 
 class Labelled(Dataset):

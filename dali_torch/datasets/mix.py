@@ -70,6 +70,8 @@ class Mix(Dataset):
         return super().lanes(shuffle, world_size, memory) or unshuffled
 
     def stream(self, epoch: Epoch, places: I64) -> I64:
+        if not epoch.lanes:
+            places = epoch.places(places, len(self))
         if self.weighted or epoch.shuffle:
             sources, items = interleave(places, self.counts)
         else:

@@ -17,9 +17,10 @@ from dali_torch.draws import Draws
 from dali_torch.errors import BadRow, DataError
 from dali_torch.jit import I64, Mask
 from dali_torch.storage.shared import SharedMemory
+from dali_torch.transforms.each import Allocate, TransformFailed, private
 from dali_torch.transforms.finish import Program
-from dali_torch.transforms.views import Allocate, TransformFailed, private
 
+PICTURE_GRAIN = 64
 _SUBSTITUTE_TAG = 1 << 32  # Columns use tags from 0.
 _SUBSTITUTES = 20
 

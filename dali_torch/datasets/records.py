@@ -11,7 +11,7 @@ from dali_torch.datasets.reader import Request
 from dali_torch.datasets.shards import Shard
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.tfrecord import FRAMING, HEADER, verify
-from dali_torch.jit import I64, U8, kernel
+from dali_torch.jit import I64, U8, copy_bytes, kernel
 from dali_torch.storage.blocks import BlockCache
 from dali_torch.storage.local import OpenFiles, ReadFailed, gather
 from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, Range
@@ -31,6 +31,14 @@ def _extents(ids: I64, firsts: I64, bounds: I64) -> tuple[I64, I64, I64]:
         at = ids[row] + shards[row]
         offsets[row], sizes[row] = bounds[at], bounds[at + 1] - bounds[at]
     return shards, offsets, sizes
+
+
+@kernel
+def _copy_ranges(source: U8, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
+    """Except those at a negative offset."""
+    for row in range(len(sizes)):
+        if offsets[row] >= 0:
+            copy_bytes(buffer, starts[row], source, offsets[row], sizes[row])
 
 
 class Records:
@@ -75,14 +83,14 @@ class Records:
         """A buffer, and the start and size in it of each payload. Both checksums have been verified."""
         shards, offsets, sizes = self.extents(request.ids)
         ends = sizes.cumsum()
-        starts, buffer = ends - sizes, np.empty(ends[-1], np.uint8)
-        local: slice | I64 = slice(None)
-        if self.remote_bytes:
-            remote = self._remote[shards]
-            self._read_remote(request, remote, sizes, buffer, starts)
-            local = np.flatnonzero(~remote)
+        starts, local = ends - sizes, ~self._remote[shards] if self.remote_bytes else slice(None)
         try:
-            files.read(shards[local], offsets[local], sizes[local], buffer, starts[local])
+            if isinstance(local, slice):
+                buffer = files.read_joined(shards, offsets, sizes, starts, int(ends[-1]))
+            else:
+                buffer = np.empty(ends[-1], np.uint8)
+                self._read_remote(request, ~local, sizes, buffer, starts)
+                files.read(shards[local], offsets[local], sizes[local], buffer, starts[local])
         except ReadFailed as failed:
             cause = "it cannot be read: the file was cut short after it was opened, or its disk failed. Restore it."
             raise DataError(cause, *self.locate(int(request.ids[local][failed.args[0]]))) from None
@@ -92,7 +100,8 @@ class Records:
     def _read_remote(self, request: Request, remote: np.ndarray, sizes: I64, buffer: U8, starts: I64) -> None:
         if request.staged is not None and request.staging:
             staged = request.staged >= 0
-            gather(np.where(staged, request.staging.descriptor, -1), request.staged, sizes, buffer, starts)
+            source = request.staging.view(0, int((request.staged + sizes).max()))
+            _copy_ranges(source, request.staged, sizes, buffer, starts)
             remote = remote & ~staged
         if not remote.any():
             return
@@ -102,8 +111,7 @@ class Records:
         with ThreadPoolExecutor(FETCH_THREADS) as pool:
             parts = np.split(fetched, np.cumsum([wanted.size for wanted in ranges[:-1]], dtype=np.int64))
             list(pool.map(Range.read_into, ranges, parts))
-        for start, row in zip(starts[remote].tolist(), rows.tolist(), strict=True):
-            buffer[start : start + places[row + 1] - places[row]] = fetched[places[row] : places[row + 1]]
+        _copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
 
     def warm(self) -> None:
         nothing, buffer = np.empty(0, np.int64), np.empty(0, np.uint8)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.reader import Reader, Request
+from dali_torch.datasets.reader import PICTURE_GRAIN, Reader, Request
 from dali_torch.datasets.records import Records
 from dali_torch.datasets.shards import open_shards
 from dali_torch.features import Image, flatten
@@ -21,12 +21,13 @@ from dali_torch.storage.blocks import BlockCache, block_cache_limit
 from dali_torch.storage.local import OpenFiles
 from dali_torch.storage.paths import Paths
 from dali_torch.storage.readahead import Range
-from dali_torch.transforms.decode import Encoded
 from dali_torch.transforms.finish import Target
-from dali_torch.transforms.views import PICTURE_GRAIN, Views
+
+if TYPE_CHECKING:
+    from dali_torch.transforms.views import Views
 
 _SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
-_GRAIN_RECORDS, _GRAIN_BYTES = 4096, 8 << 20
+_GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
 
 
 class TFRecordDataset(Dataset):
@@ -93,13 +94,21 @@ class TFRecordDataset(Dataset):
 class _RecordReader(Reader):
     def __init__(self, dataset: TFRecordDataset, target: Target) -> None:
         features, self._structure = flatten(dataset.features)
-        self._records, self._files, self._parser = dataset.records, OpenFiles(dataset.records.files), Parser(features)
+        self._records, self._files, self._parser = (
+            dataset.records,
+            OpenFiles(dataset.records.files, dataset.records.mean_size),
+            Parser(features),
+        )
         self.size, self.replaces = dataset.size, dataset.on_error == "replace"
         groups: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
         for column, feature in enumerate(features):
             if isinstance(feature, Image):
                 groups[feature.key, feature.mode][column] = feature.transform
-        self._views = [Views(transforms, mode, None, target) for (_, mode), transforms in groups.items()]
+        self._views: list[Views] = []
+        for (_, mode), transforms in groups.items():
+            from dali_torch.transforms import views as pictures  # It imports torchvision, which takes seconds.
+
+            self._views.append(pictures.Views(transforms, mode, None, target))
         self.programs = [program for views in self._views for program in views.programs]
         self.per_sample = bool(self._views)
         self.users_code = any(views.users_code for views in self._views)
@@ -129,7 +138,7 @@ class _RecordReader(Reader):
             columns = self._parser.parse(*payloads)
         for views in self._views:
             with request.timing("decode"):
-                pictures = Encoded(columns[next(iter(views.plans))], views.mode)
+                pictures = views.encoded(columns[next(iter(views.plans))])
                 for number, column in views.load(pictures, request.draws, request.allocate).items():
                     columns[number] = column
         return self._structure.rebuild(columns)

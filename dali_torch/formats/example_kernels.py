@@ -10,13 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
+from numba import njit
 from numba.cpython.unsafe import numbers
-from numba.extending import intrinsic
 
-from dali_torch.jit import I64, U8, U64, address, inline, kernel, load_le64, store_le64
+from dali_torch.jit import I64, U8, U64, copy_bytes, inline, kernel, load_le64, store_le64
 
 # Tags of length-delimited fields 1, 2 and 3, by the message that they appear in.
 CONTEXT, LISTS = 0x0A, 0x12
@@ -70,22 +67,6 @@ def key_table(keys: Sequence[tuple[int, bytes]]) -> KeyTable:
     return KeyTable(slots, np.array(words, np.uint64))
 
 
-@intrinsic
-def _memcpy(_: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def pointer(array: int, at: Any) -> Any:
-            return address(context, builder, signature.args[array], args[array], at, 1, ir.IntType(8))
-
-        if context.enable_boundscheck:
-            for array in (0, 2):
-                pointer(array, builder.add(args[array + 1], builder.sub(args[4], args[4].type(1))))
-        cgutils.raw_memcpy(builder, pointer(0, args[1]), pointer(2, args[3]), args[4], 1)
-        return context.get_dummy_value()
-
-    return types.void(target, types.int64, source, types.int64, types.int64), emit
-
-
-_copy: Any = _memcpy  # copy(target, to, source, at, size), for a size above zero.
 _trailing_zeros: Any = numbers.trailing_zeros
 
 
@@ -253,9 +234,9 @@ def _read_list(buffer: U8, at: int, end: int, width: int, offset: Any, out: U8, 
             if size & (width - 1):
                 return -1
             if size == 4 and to + 4 <= limit:  # A constant size needs no call.
-                _copy(out, to, buffer, start, 4)
+                copy_bytes(out, to, buffer, start, 4)
             elif size > 0 and to + size <= limit:
-                _copy(out, to, buffer, start, size)
+                copy_bytes(out, to, buffer, start, size)
             to += size
     return to
 
@@ -331,7 +312,7 @@ def decode(
                 elif action == FIXED and size != expected:
                     if found == kind or default < 0:
                         return row, column
-                    _copy(out, to, defaults, default, expected)
+                    copy_bytes(out, to, defaults, default, expected)
                     size = expected
                 to += size
             cursors[column] = to

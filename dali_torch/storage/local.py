@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import time
@@ -14,8 +15,12 @@ from numba import types
 from dali_torch.jit import I64, U8, kernel
 from dali_torch.storage.errors import changed
 from dali_torch.storage.files import File, local_error, local_file
+from dali_torch.storage.mapped import gather_mapped, map_file, unmap
+from dali_torch.storage.settings import positive_number
 
 _RECHECK_SECONDS = 1.0
+_SMALL_RECORD = 4096
+_MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
 _held: set[int] = set()  # By all `OpenFiles` of the process.
 
@@ -51,33 +56,54 @@ class ReadFailed(Exception):
     """The argument is the row."""
 
 
-def _close(descriptors: list[int]) -> None:
+def _close(descriptors: list[int], mappings: list[tuple[int, int]]) -> None:
+    unmap(mappings)
     for descriptor in descriptors:
         _held.discard(descriptor)
         os.close(descriptor)
 
 
+def _worth_mapping(files: list[File], mean_size: float) -> bool:
+    """Mapped pages are the page cache's, but count as resident. For data that cannot stay there, faults cost more."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = positive_number("DALI_TORCH_MAP_GB", memory / 2**31) * 2**30
+    return mean_size <= _SMALL_RECORD and len(files) <= _MOST_MAPPINGS and sum(file.size for file in files) <= limit
+
+
 class OpenFiles:
-    """Keeps files open, up to a quarter of the process's descriptors, and opens others for each read. Thread-safe."""
+    """Reads records of about `mean_size` bytes. Thread-safe.
 
-    def __init__(self, files: list[File]) -> None:
-        self._files = files
-        self._descriptors = np.full(len(files), -1)
-        self._checked = np.full(len(files), -np.inf)
+    Files of small records are mapped. Others stay open, up to a quarter of the process's descriptors, or else are
+    opened for each read. A file in use is checked once a second for having been changed.
+    """
+
+    def __init__(self, files: list[File], mean_size: float = math.inf) -> None:
+        self._files, self._mean_size, self._maps = files, mean_size, _worth_mapping(files, mean_size)
+        self._descriptors, self._addresses = np.full(len(files), -1), np.full(len(files), -1)
+        self._checked = np.where([file.size > 0 and not file.remote for file in files], -np.inf, np.inf)
         self._opened: list[int] = []
+        self._mappings: list[tuple[int, int]] = []
         self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        weakref.finalize(self, _close, self._opened)
+        # Not at exit, when threads may still be reading.
+        weakref.finalize(self, _close, self._opened, self._mappings).atexit = False
 
-    def __reduce__(self) -> tuple[type[OpenFiles], tuple[list[File]]]:
-        return OpenFiles, (self._files,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenFiles, (self._files, self._mean_size)
+
+    def read_joined(self, which: I64, offsets: I64, sizes: I64, starts: I64, total: int) -> U8:
+        """`read`, where each range starts as the one before ends. The result is valid until this thread's next."""
+        if self._maps:
+            self._check_due(which)
+            addresses = self._addresses[which]
+            if addresses.min() > 0 and (joined := gather_mapped(addresses + offsets, sizes, total)) is not None:
+                return joined
+        buffer = np.empty(total, np.uint8)
+        self.read(which, offsets, sizes, buffer, starts)
+        return buffer
 
     def read(self, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
         """Read a range of file `which[i]` to `buffer[starts[i]:]`. Raises `ReadFailed`, or a `DataError` for a file."""
-        now = time.monotonic()
-        if self._checked.min() < now - _RECHECK_SECONDS:
-            for number in np.unique(which[self._checked[which] < now - _RECHECK_SECONDS]).tolist():
-                self._check(number)
-                self._checked[number] = now
+        self._check_due(which)
         descriptors = self._descriptors[which]
         if (failed := gather(descriptors, offsets, sizes, buffer, starts)) >= 0:
             raise ReadFailed(failed)
@@ -85,6 +111,13 @@ class OpenFiles:
             closed = np.flatnonzero(descriptors < 0)
             closed = closed[which[closed].argsort(kind="stable")]
             self._read_closed(closed, which[closed], offsets[closed], sizes[closed], buffer, starts[closed])
+
+    def _check_due(self, which: I64) -> None:
+        now = time.monotonic()
+        if self._checked.min() < now - _RECHECK_SECONDS:
+            for number in np.unique(which[self._checked[which] < now - _RECHECK_SECONDS]).tolist():
+                self._check(number)
+                self._checked[number] = now
 
     def _read_closed(self, rows: I64, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
         numbers, firsts = np.unique(which, return_index=True)
@@ -100,8 +133,11 @@ class OpenFiles:
                 raise ReadFailed(rows[first + failed])
 
     def _check(self, number: int) -> None:
-        descriptor = self._open(number)
-        if self._descriptors[number] < 0 and len(_held) < self._most:
+        descriptor, size = self._open(number), self._files[number].size
+        if self._maps and self._addresses[number] < 0 and (address := map_file(descriptor, size)) > 0:
+            self._mappings.append((address, size))
+            self._addresses[number] = address
+        if self._addresses[number] < 0 and self._descriptors[number] < 0 and len(_held) < self._most:
             _held.add(descriptor)
             self._opened.append(descriptor)
             self._descriptors[number] = descriptor

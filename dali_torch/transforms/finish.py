@@ -12,7 +12,6 @@ from dali_torch.columns import map_columns
 from dali_torch.draws import Draws
 from dali_torch.features import Items
 from dali_torch.jit import U64
-from dali_torch.transforms.geometry import Frame
 from dali_torch.transforms.op import Op, run
 
 FRAME_TAG = 1 << 16
@@ -42,7 +41,7 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
-    frame: Frame | None = None  # If no decoder has rendered it.
+    frame: Op | None = None  # If no decoder has rendered it.
     source: Source | None = None  # If the column is not yet pictures.
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:

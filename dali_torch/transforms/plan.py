@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +10,12 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from dali_torch.transforms.colour import Grayscale
+from dali_torch.transforms.each import Transform
 from dali_torch.transforms.geometry import Frame, Size, frame_op
 from dali_torch.transforms.kind import Kind
 from dali_torch.transforms.known import batched
 from dali_torch.transforms.op import Op
 from dali_torch.transforms.tone import Tone, tone_of
-
-Transform = Callable[[Any], Any]
 
 # On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
 _SMALL = 64 * 64

@@ -68,7 +68,8 @@ def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixel
         source = _pack(source, count, layout[PIXEL_BYTES], LANES * groups)
 
     starts = np.zeros(-(-width // 4) * 4, np.int64)
-    spread = np.zeros(len(starts) * groups * LANES, np.int32)
+    spread = np.zeros((len(starts) * groups + 1) * LANES, np.int32)
+    spread = spread[-np.int64(spread.ctypes.data) % (4 * LANES) // 4 :]  # No load straddles two cache lines.
     for pixel in range(width):
         starts[pixel] = 4 * _inside(columns[pixel], layout[LEFT], layout[WIDTH])
         for tap in range(4 * groups):

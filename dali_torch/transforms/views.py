@@ -5,29 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import simplejpeg
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
-from dali_torch.columns import Mismatch, describe, map_columns, require_equal
+from dali_torch.columns import Mismatch, describe, require_equal
 from dali_torch.draws import Draws
-from dali_torch.errors import RowError
-from dali_torch.features import Items
 from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.header import read_header
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.jit import U8, U32
 from dali_torch.transforms.colour import Grayscale
 from dali_torch.transforms.decode import Decoded, Encoded, Region, packed
+from dali_torch.transforms.each import Allocate, call, private, stack
 from dali_torch.transforms.finish import FRAME_TAG, Program, Target, Unfinished
 from dali_torch.transforms.geometry import Frame, Size
 from dali_torch.transforms.kind import Kind
-from dali_torch.transforms.plan import Plan, Transform, as_it_is, plan
+from dali_torch.transforms.plan import Plan, as_it_is, plan
 from dali_torch.transforms.render import render, render_all, unpack
 from dali_torch.transforms.seeding import borrowed_generators
 from dali_torch.transforms.tone import UNCHANGED, Tone
@@ -36,61 +34,8 @@ from dali_torch.transforms.window import Window
 Pictures = Encoded | Decoded
 Seed = Callable[[int], None]
 
-PICTURE_GRAIN = 64
 # Batched operations on the CPU take this many values at a time, which keeps their temporaries in the cache.
 _SLICE_VALUES = 1 << 20
-
-
-class Allocate(Protocol):
-    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
-        """Uninitialised memory for `rows` samples of a column."""
-
-
-def private(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty((rows, *shape), dtype=dtype, memory_format=layout)
-
-
-class TransformFailed(RowError):
-    """A user's transform raised this exception's cause."""
-
-
-def call(transforms: Sequence[Transform], sample: Any, row: int) -> Any:
-    try:
-        for transform in transforms:
-            sample = transform(sample)
-    except Exception as error:
-        raise TransformFailed(row) from error
-    return sample
-
-
-def stack(samples: Sequence[Any], target: Target, allocate: Allocate) -> Any:
-    """The column of whatever a user's transform returned, as torch would collate it. Pictures become uint8 tensors."""
-    if not target.stacked:
-        pictures = not target.plain and isinstance(samples[0], PIL.Image.Image)
-        return Items(map(pil_to_tensor, samples) if pictures else samples)
-
-    def column(*values: Any) -> Any:
-        if isinstance(values[0], (bool, int, float, np.number)):
-            return torch.utils.data.default_collate(list(values))
-        if not isinstance(values[0], (Tensor, np.ndarray, PIL.Image.Image)):
-            return Items(values)
-        tensors = [
-            pil_to_tensor(value) if isinstance(value, PIL.Image.Image) else
-            torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value.as_subclass(Tensor)
-            for value in values
-        ]  # fmt: skip
-        require_equal([describe(tensor.shape, tensor.dtype) for tensor in tensors])
-        return _stacked(tensors, allocate, target.channels_last and tensors[0].ndim == 3)
-
-    return map_columns(column, *samples)
-
-
-def _stacked(tensors: list[Tensor], allocate: Allocate, channels_last: bool) -> Tensor:
-    out = allocate(len(tensors), tuple(tensors[0].shape), tensors[0].dtype, channels_last)
-    for row, tensor in zip(out, tensors, strict=True):
-        row.copy_(tensor.detach())
-    return out
 
 
 class _View:
@@ -226,6 +171,9 @@ class Views:
         self.users_code = any(own.each for own in plans) or not (target.stacked or self.uniform)
         self.programs = [Program(own.ops) for own in plans if not target.on_host]
         self._resident: _Resident | None = None
+
+    def encoded(self, pictures: list[U8]) -> Encoded:
+        return Encoded(pictures, self.mode)
 
     def warm(self) -> None:
         encoded = np.frombuffer(bytearray(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))), np.uint8)

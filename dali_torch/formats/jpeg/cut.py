@@ -32,7 +32,7 @@ from dali_torch.formats.jpeg.header import (
     symbol_count,
 )
 from dali_torch.formats.jpeg.seek import position_of, restart, restarts_at, restore, row_entries, skip_mcu, tile_mcus
-from dali_torch.jit import I64, U8, U32, U64, inline, kernel, load_le64, store_be64, store_le64
+from dali_torch.jit import I64, U8, U32, U64, copy_bytes, inline, kernel, load_le64, store_be64, store_le64
 
 _DC_SIZES = 12
 # libjpeg-turbo leaves its fast Huffman decoder when fewer bytes than this for each block of an MCU remain.
@@ -61,9 +61,8 @@ def _copy(body: U8, length: int, bits: U8, start: int, stop: int) -> int:
 
 
 @inline
-def _copy_bytes(out: U8, size: int, data: U8, start: int, stop: int) -> int:
-    for at in range(start, stop):
-        out[size + at - start] = data[at]
+def _append(out: U8, size: int, data: U8, start: int, stop: int) -> int:
+    copy_bytes(out, size, data, start, stop - start)
     return size + stop - start
 
 
@@ -80,7 +79,7 @@ def _write_table(out: U8, size: int, data: U8, counts: int, table: int, dc_codes
     """
     start = size
     out[size], out[size + 1], out[size + 4] = 0xFF, DHT, table >> 2 << 4 | table & 3
-    size = _copy_bytes(out, size + 5, data, counts, counts + 16 + symbol_count(data, counts))
+    size = _append(out, size + 5, data, counts, counts + 16 + symbol_count(data, counts))
     if table < 4:
         code, symbols = 0, counts + 16
         for length in range(1, 17):
@@ -100,14 +99,14 @@ def _write_table(out: U8, size: int, data: U8, counts: int, table: int, dc_codes
 @kernel
 def _write_header(out: U8, data: U8, header: I64, height: int, width: int, dc_codes: I64) -> int:
     """Keep the segments that affect pixels, except the restart interval: markers slow libjpeg-turbo down."""
-    size, at = _copy_bytes(out, 0, data, 0, 2), 2
+    size, at = _append(out, 0, data, 0, 2), 2
     while at < header[SCAN]:
         marker, end = data[at + 1], at + 2 + be16(data, at + 2)
         for table in range(8 if marker == SOS else 0):
             if header[TABLES + table]:
                 size = _write_table(out, size, data, header[TABLES + table], table, dc_codes)
         if at == header[FRAME] or marker in (JFIF, ADOBE, DQT, SOS):
-            start, size = size, _copy_bytes(out, size, data, at, end)
+            start, size = size, _append(out, size, data, at, end)
             if at == header[FRAME]:
                 _put16(out, start + 5, height)
                 _put16(out, start + 7, width)
@@ -234,7 +233,7 @@ def cut(data: U8, header: I64, table: U64, box: I64) -> tuple[U8, int, int]:
         return nothing
     tail = _TAIL_PER_BLOCK * header[BLOCKS]
     out = np.empty(size + 2 * len(body) + 2 + tail, np.uint8)
-    size = _stuff(out, _copy_bytes(out, 0, head, 0, size), body)
+    size = _stuff(out, _append(out, 0, head, 0, size), body)
     out[size], out[size + 1] = 0xFF, EOI
     out[size + 2 : size + 2 + tail] = 0
     return out[: size + 2 + tail], top, left

@@ -1,0 +1,64 @@
+"""Gathering small records from mapped files, safely.
+
+A `pread` for each record costs about 1,000 ns, several times what parsing a small one does. Copying from a mapping is
+quick, but kills the process with SIGBUS if the file has shrunk. So the kernel does the copy: one `pwritev` takes many
+records from the mappings, at about 150 ns each, and answers a missing page with an error.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from dali_torch.jit import I64, U8, kernel, prefetch
+from dali_torch.storage.shared import SharedMemory
+
+_VECTORS = 128  # Records a call: as many as can be prefetched into the first-level cache.
+_CACHE_LINE = 64
+_pwritev: Any = types.ExternalFunction("pwritev", types.intp(types.int32, types.uintp, types.int32, types.int64))
+_local = threading.local()
+
+# Python's own mmap would hold a descriptor for each file.
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
+
+
+def map_file(descriptor: int, size: int) -> int:
+    """The address of a read-only mapping, or -1."""
+    return _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+
+
+def unmap(mappings: list[tuple[int, int]]) -> None:
+    for address, size in mappings:
+        _libc.munmap(address, size)
+
+
+@kernel
+def _write_all(descriptor: int, addresses: I64, sizes: I64) -> bool:
+    vectors, written = np.empty((_VECTORS, 2), np.int64), 0
+    for first in range(0, len(sizes), _VECTORS):
+        count, total = min(_VECTORS, len(sizes) - first), 0
+        for row in range(count):
+            address, size = addresses[first + row], sizes[first + row]
+            vectors[row, 0], vectors[row, 1], total = address, size, total + size
+            for line in range(address & -_CACHE_LINE, address + min(size, 4 * _CACHE_LINE), _CACHE_LINE):
+                prefetch(line)
+        if _pwritev(np.int32(descriptor), vectors.ctypes.data, np.int32(count), written) != total:
+            return False
+        written += total
+    return True
+
+
+def gather_mapped(addresses: I64, sizes: I64, total: int) -> U8 | None:
+    """The ranges, joined, in memory that is valid until this thread's next call. None if one cannot be read."""
+    if getattr(_local, "process", None) != os.getpid():
+        _local.process, _local.memory = os.getpid(), SharedMemory()
+    return _local.memory.view(0, total) if _write_all(_local.memory.descriptor, addresses, sizes) else None
