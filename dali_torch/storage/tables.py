@@ -53,6 +53,8 @@ class TableStore:
                     return
                 raise
             weakref.finalize(self, os.close, descriptor)
+            if hasattr(os, "posix_fadvise"):  # Read-ahead would fill the page cache with the index's holes.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             setattr(self, f"_{name}", descriptor)
 
     def _bucket(self, key: bytes) -> tuple[int, bytes]:

@@ -14,7 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32
-from dali_torch.transforms.vector import LANES, add_pairs, load_bytes, load_ints, multiply_add, splat, store_bytes
+from dali_torch.transforms.vector import (
+    LANES,
+    add_pairs,
+    load_bytes,
+    load_ints,
+    multiply_add,
+    splat,
+    store_bytes,
+    stream_channel,
+)
 from dali_torch.transforms.window import SIZE, blends, pick, tap_count, taps
 
 # A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
@@ -153,7 +162,14 @@ def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> No
         return
     for channel in range(tone.shape[1]):
         plane, scale, shift = out[channel * len(pixels) :], tone[0, channel], tone[1, channel]
-        for at in range(len(pixels)):
+        # A batch of large float pictures outgrows the caches, and plain stores would first read each line of it.
+        # Taking the GIL back is the fence that these stores need.
+        streamed = 0
+        if out.itemsize == 4 and len(pixels) >= 8192 and plane.ctypes.data % (4 * LANES) == 0:
+            streamed = len(pixels) // LANES * LANES
+            for at in range(0, streamed, LANES):
+                stream_channel(plane, pixels, at, np.int32(channel), scale, shift)
+        for at in range(streamed, len(pixels)):
             plane[at] = _value(pixels[at], channel, scale, shift)
 
 

@@ -36,11 +36,15 @@ def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.Constant(_INTS, lanes))
 
 
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, ir.IntType(32)(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(ir.Constant(_INTS, None), args[0], ir.IntType(32)(0))
-        return _shuffle(builder, first, first, [0] * LANES)
+        return _splat(builder, args[0])
 
     return _vector(types.int32), emit
 
@@ -96,3 +100,20 @@ def add_pairs(_: Any, left: Any, right: Any) -> Any:
         return builder.add(_shuffle(builder, args[0], args[1], even), _shuffle(builder, args[0], args[1], odd))
 
     return _vector(_vector, _vector), emit
+
+
+@intrinsic
+def stream_channel(_: Any, out: Any, pixels: Any, at: Any, channel: Any, scale: Any, shift: Any) -> Any:
+    """Store `value * scale + shift` for one channel of 16 packed pixels, past the caches. `out[at]` starts a line."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats = ir.VectorType(ir.FloatType(), LANES)
+        packed = builder.load(address(context, builder, pixels, args[1], args[2], LANES, _INTS), align=4)
+        bits = _splat(builder, builder.mul(args[3], args[3].type(8)))
+        values = builder.sitofp(builder.and_(builder.lshr(packed, bits), ir.Constant(_INTS, [0xFF] * LANES)), floats)
+        values = builder.fadd(builder.fmul(values, _splat(builder, args[4])), _splat(builder, args[5]))
+        store = builder.store(values, address(context, builder, out, args[0], args[2], LANES, floats), align=4 * LANES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(out, pixels, types.int64, types.int32, types.float32, types.float32), emit
