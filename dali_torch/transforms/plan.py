@@ -10,7 +10,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from dali_torch.transforms.colour import Grayscale
+from dali_torch.transforms.containers import Chain, Choice
 from dali_torch.transforms.each import Transform
+from dali_torch.transforms.filters import Blur
 from dali_torch.transforms.geometry import Frame, Size, frame_op
 from dali_torch.transforms.kind import Kind
 from dali_torch.transforms.known import batched
@@ -63,6 +65,11 @@ def _op(step: Transform, form: Form) -> Op | None:
     return frame_op(step, form.kind) or tone_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
 
 
+def _blurs(op: Op | None) -> bool:
+    """torchvision's blur is not separable, which makes it slower than ours on any device."""
+    return any(map(_blurs, op.ops)) if isinstance(op, (Chain, Choice)) else isinstance(op, Blur)
+
+
 def _joined(ops: list[Op]) -> tuple[Op, ...]:
     """Neighbouring frames become one, as do neighbouring tones."""
     joined: list[Op] = []
@@ -94,12 +101,15 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
         elif op != Tone(torch.uint8):
             break
 
+    blur = next((number for number, op in enumerate(ops) if _blurs(op)), len(ops))
+
     def needs_each(number: int) -> bool:
         op, form = ops[number], forms[number]
         if isinstance(op, Frame) and not op.keeps_size and form.size is None:
             return True
         large = form.size is None or form.size[0] * form.size[1] > _SMALL
-        return op is None or (on_host and large and form.kind is Kind.PIL and not isinstance(op, Tone))
+        quicker = on_host and large and form.kind is Kind.PIL and not isinstance(op, Tone) and number < blur
+        return op is None or quicker
 
     split = max((place + 1 for place, number in enumerate(others) if needs_each(number)), default=0)
     each, rest = others[:split], others[split:]

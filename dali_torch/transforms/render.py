@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32
+from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32, prefetch
 from dali_torch.transforms.vector import (
     LANES,
     add_pairs,
@@ -180,4 +180,7 @@ def render_all(
     """`render` and `unpack`, for pictures `ids` of an array of equal pictures."""
     picture_bytes = layout[HEIGHT] * layout[WIDTH] * layout[PIXEL_BYTES]
     for row in range(len(ids)):
+        following = np.int64(source.ctypes.data) + ids[min(row + 1, len(ids) - 1)] * picture_bytes
+        for line in range(following, following + min(picture_bytes, 4096), 64):
+            prefetch(line)
         unpack(render(source[ids[row] * picture_bytes :], layout, windows[row], fill), tone, channels_last, out[row])

@@ -160,14 +160,16 @@ class Views:
 
     def __init__(self, transforms: dict[int, Any], mode: str, size: Size | None, target: Target) -> None:
         self.mode, self._target = mode, target
+        decodes_later = target.decode == "device" and target.stacked and target.alone and size is None
         self.plans = {
             column: as_it_is(transform, len(mode))
             if target.plain
-            else plan(transform, len(mode), size, on_host=target.on_host)
+            else plan(transform, len(mode), size, on_host=target.on_host and not decodes_later)
             for column, transform in transforms.items()
         }
         plans = self.plans.values()
         self.uniform = all(not own.each and own.form.size for own in plans)
+        self._decodes_later = decodes_later and self.uniform
         self.users_code = any(own.each for own in plans) or not (target.stacked or self.uniform)
         self.programs = [Program(own.ops) for own in plans if not target.on_host]
         self._resident: _Resident | None = None
@@ -196,6 +198,10 @@ class Views:
                 )
                 for column, own in self.plans.items()
             }
+        if isinstance(pictures, Encoded) and self._decodes_later:
+            from dali_torch.transforms.on_device import for_device
+
+            return {column: for_device(pictures, own, draws.child(column)) for column, own in self.plans.items()}
         views = {
             column: _View(own, pictures, draws.child(column), target, allocate) for column, own in self.plans.items()
         }
