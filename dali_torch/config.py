@@ -1,0 +1,299 @@
+"""Datasets, transforms and loaders from YAML.
+
+settings:                        # The script's own, checked against its dataclass.
+  root: /data/imagenet
+  epochs: 90
+data:
+  train:
+    source:
+      type: tfrecord             # Or cifar10, cifar100, folder, mix. The other keys are the class's arguments.
+      path: ${settings.root}/train-*
+      features:                  # A list gives batches that are tuples, and a mapping gives dicts.
+        - {type: Image, key: image/encoded}
+        - {type: Int64, key: image/class/label, offset: -1}
+    transforms:                  # torchvision.transforms.v2, for each picture without `transforms` of its own.
+      - RandomResizedCrop: {size: 224, interpolation: bilinear}
+      - RandomHorizontalFlip
+      - RandomApply: {p: 0.8, transforms: [{ColorJitter: {brightness: 0.4}}]}
+      - ToImage
+      - ToDtype: {dtype: float32, scale: true}
+      - Normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+    loader: {batch_size: 256, shuffle: true, device: auto, memory_format: channels_last}
+  mixed:
+    source:
+      type: mix
+      weights: [3, 1]
+      datasets:
+        - {type: folder, root: /data/photos}
+        - {type: cifar10, train: true}
+    transforms: ${data.train.transforms}
+    loader: {batch_size: 64, shuffle: true}
+
+config = load_config("imagenet.yaml", ["settings.epochs=5", "data.train.loader.batch_size=64"], Settings)
+loader = build_loader(config, "train", seed=1)
+for epoch in range(config.settings.epochs): ...
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import dali_torch as dt
+from dali_torch.datasets.base import Dataset
+
+_SOURCES = {
+    "tfrecord": "TFRecordDataset",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "folder": "ImageFolder",
+    "mix": "Mix",
+}
+_FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record")
+# These take Python objects, which only the caller can give.
+_CODE = {
+    *("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
+    *("transform", "target_transform", "is_valid_file"),
+}
+_PLAIN_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": (int, float), "str": str, "None": type(None)}
+
+
+class ConfigError(ValueError):
+    """A mistake in a config or an override. The message names the file and the key."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """`data` holds plain dicts and lists. `settings` is an instance of the caller's dataclass, or else a dict."""
+
+    path: str
+    data: dict[str, Any]
+    settings: Any
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), settings: type | None = None) -> Config:
+    """Read a file, apply `key.sub=value` overrides, and check all of it. No dataset is opened."""
+    path = os.fspath(path)
+    with _at(path):
+        with open(os.path.expanduser(path), "rb") as file:  # Given bytes, YAML finds the encoding.
+            tree = OmegaConf.load(file)
+        if not isinstance(tree, DictConfig):
+            raise ConfigError("it must be a mapping, with the keys data and settings.")
+        given = tree.get("settings") or {}
+        tree.settings = OmegaConf.merge(OmegaConf.structured(settings), given) if settings else given
+        for override in overrides:
+            with _at(f"override {override!r}"):
+                _override(tree, override, typed=settings is not None)
+        _known(tree, ("data", "settings"))
+        plain: Any = OmegaConf.to_object(tree)
+        with _at("data"):
+            data = _mapping(plain.get("data"))
+        for name, section in data.items():
+            _section(section, f"data.{name}")
+    return Config(path, data, plain["settings"])
+
+
+def build_dataset(config: Config, name: str) -> Any:
+    """The dataset of the section `data.name`, with its transforms."""
+    with _at(config.path):
+        return _named(config, name)[0]()
+
+
+def build_loader(config: Config, name: str, **overrides: Any) -> dt.DataLoader:
+    """The loader of the section `data.name`. `overrides` are DataLoader's arguments, and win over the file's."""
+    with _at(config.path):
+        dataset, arguments = _named(config, name)
+        arguments = {**arguments, **overrides, "dataset": overrides["dataset"] if "dataset" in overrides else dataset()}
+        with _at(f"data.{name}.loader"):
+            return dt.DataLoader(**arguments)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    """Say where in the config a mistake is."""
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        key = f"{error.full_key}: " if error.full_key else ""
+        raise ConfigError(f"{place}: {key}{str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ConfigError(f"{place}: it is nested too deeply, or holds itself.") from None
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise ConfigError(f"{place}: {error}") from (None if isinstance(error, ConfigError) else error)
+
+
+def _override(tree: DictConfig, override: str, typed: bool) -> None:
+    key, equals, _ = override.partition("=")
+    if not equals:
+        raise ConfigError("write it as key.sub=value.")
+    # The user chooses these names, so a later check could not tell a slip from a new one.
+    top, *rest = key.split(".")
+    if rest and (top == "data" or (top == "settings" and not typed)):
+        _known([rest[0]], _mapping(OmegaConf.to_container(tree).get(top)))  # type: ignore[union-attr]
+    tree.merge_with_dotlist([override])
+
+
+def _known(keys: Collection[Any], allowed: Collection[Any], what: str = "key") -> None:
+    choices = sorted(map(str, allowed))
+    for key in keys:
+        if str(key) not in choices:
+            close = difflib.get_close_matches(str(key), choices, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices) or 'none'}."
+            raise ConfigError(f"unknown {what} {key!r}. {hint}")
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ConfigError(f"expected a mapping, not {value!r}.")
+    return dict(value or {})
+
+
+def _list(value: Any) -> list[Any]:
+    if value is not None and not isinstance(value, list):
+        raise ConfigError(f"expected a list, not {value!r}.")
+    return value or []
+
+
+def _typed(spec: Any, types: Collection[str]) -> tuple[str, dict[str, Any]]:
+    arguments = _mapping(spec)
+    if "type" not in arguments:
+        raise ConfigError(f"'type' is missing among the keys {list(arguments)}. It is one of: {', '.join(types)}.")
+    _known([arguments["type"]], types, "type")
+    return arguments.pop("type"), arguments
+
+
+def _check_arguments(arguments: dict[str, Any], *classes: type) -> None:
+    parameters = {
+        name: parameter
+        for each in classes
+        for name, parameter in inspect.signature(each).parameters.items()
+        if name not in _CODE and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    _known(arguments, parameters)
+    for name, parameter in parameters.items():
+        types = [_PLAIN_TYPES.get(part) for part in str(parameter.annotation).split(" | ")]
+        if name not in arguments:
+            if parameter.default is parameter.empty:
+                raise ConfigError(f"the key {name!r} is missing.")
+        elif None not in types and not isinstance(arguments[name], tuple(types)):  # type: ignore[arg-type]
+            raise ConfigError(f"{name} must be {parameter.annotation}, not {arguments[name]!r}.")
+
+
+def _named(config: Config, name: str) -> tuple[Callable[[], Any], dict[str, Any]]:
+    _known([name], config.data, "section")
+    return _section(config.data[name], f"data.{name}")
+
+
+def _section(spec: Any, place: str) -> tuple[Callable[[], Any], dict[str, Any]]:
+    """What opens the section's dataset, and its loader's arguments."""
+    with _at(place):
+        section = _mapping(spec)
+        _known(section, ("source", "transforms", "loader"))
+    with _at(f"{place}.transforms"):
+        transform = _compose(section.get("transforms"))
+    with _at(f"{place}.source"):
+        dataset = _source(section.get("source"), transform)
+    with _at(f"{place}.loader"):
+        arguments = _mapping(section.get("loader"))
+        _check_arguments(arguments, dt.DataLoader)
+        if arguments.get("memory_format") is not None:
+            arguments["memory_format"] = _from_torch(arguments["memory_format"], torch.memory_format)
+        if "batch_transform" in arguments:
+            arguments["batch_transform"] = _compose(arguments["batch_transform"])
+    return dataset, arguments
+
+
+def _source(spec: Any, transform: Any) -> Callable[[], Any]:
+    kind, arguments = _typed(spec, _SOURCES)
+    source = getattr(dt, _SOURCES[kind])
+    if "transforms" in arguments:
+        transform = _compose(arguments.pop("transforms"))
+    _check_arguments(arguments, source, Dataset)
+    if kind == "mix":
+        parts = []
+        for number, part in enumerate(_list(arguments.pop("datasets"))):
+            with _at(f"datasets.{number}"):
+                parts.append(_source(part, transform))
+        return lambda: source([part() for part in parts], **arguments)
+    if kind == "tfrecord":
+        with _at("features"):
+            arguments["features"] = _features(arguments.get("features"), transform)
+    else:
+        arguments["transform"] = transform
+    return functools.partial(source, **arguments)
+
+
+def _features(spec: Any, transform: Any) -> Any:
+    named = spec if isinstance(spec, dict) else dict(enumerate(_list(spec)))
+    features = {}
+    for name, item in named.items():
+        with _at(str(name)):
+            features[name] = item if isinstance(item, str) else _feature(item, transform)
+    if transform is not None and not any(isinstance(feature, dt.Image) for feature in features.values()):
+        raise ConfigError("transforms apply to pictures. Add a feature such as {type: Image, key: image/encoded}.")
+    return None if spec is None else features if isinstance(spec, dict) else tuple(features.values())
+
+
+def _feature(spec: Any, transform: Any) -> Any:
+    kind, arguments = _typed(spec, _FEATURES)
+    if kind == "Image" and "transforms" in arguments:
+        transform = _compose(arguments.pop("transforms"))
+    _check_arguments(arguments, getattr(dt, kind))
+    return dt.Image(**arguments, transform=transform) if kind == "Image" else getattr(dt, kind)(**arguments)
+
+
+def _compose(specs: Any) -> Any:
+    if not _list(specs):
+        return None
+    from torchvision.transforms import v2  # It takes seconds to import, and tabular data does without it.
+
+    return v2.Compose([_transform(spec) for spec in specs])
+
+
+def _transform(spec: Any) -> Any:
+    from torchvision.transforms import v2
+
+    if not isinstance(spec, str) and not (isinstance(spec, dict) and len(spec) == 1):
+        raise ConfigError(f"write each transform as Name or as Name: {{argument: value}}, not {spec!r}.")
+    name, given = (spec, None) if isinstance(spec, str) else next(iter(spec.items()))
+    classes = {
+        name: each for name, each in vars(v2).items() if inspect.isclass(each) and issubclass(each, v2.Transform)
+    }
+    _known([name], classes.keys() - {"Transform", "Lambda"}, "transform")
+    with _at(name):
+        arguments = _mapping(given)
+        _check_arguments(arguments, classes[name])
+        return classes[name](**{key: _argument(key, value) for key, value in arguments.items()})
+
+
+def _argument(name: str, value: Any) -> Any:
+    from torchvision.transforms import v2
+
+    if name == "transforms":
+        return [_transform(spec) for spec in _list(value)]
+    if name == "dtype":
+        return _from_torch(value, torch.dtype)
+    if name in ("interpolation", "policy"):
+        members = (v2.InterpolationMode if name == "interpolation" else v2.AutoAugmentPolicy).__members__
+        spelt = str(value).lower().replace("-", "_")
+        _known([spelt], [member.lower() for member in members], name)
+        return members[spelt.upper()]
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _from_torch(name: Any, kind: type) -> Any:
+    choices = {key: value for key, value in vars(torch).items() if type(value) is kind}
+    name = str(name).removeprefix("torch.")
+    _known([name], choices, kind.__name__)
+    return choices[name]
