@@ -17,6 +17,7 @@ import simplejpeg
 import xxhash
 
 from dali_torch.errors import BadRow
+from dali_torch.formats import png
 from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.seek import build_table
@@ -33,7 +34,16 @@ _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 
 Region = tuple[U8, I64]  # See `render`.
 
-_local = threading.local()
+
+class _Scratch(threading.local):
+    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
+
+    def __init__(self) -> None:
+        self.bytes = np.empty(_SCRATCH_BYTES, np.uint8)
+        self.pixels = self.bytes.view(np.uint32)
+
+
+_scratch = _Scratch()
 
 
 @lru_cache(maxsize=1)
@@ -58,15 +68,6 @@ def seek_table(store: TableStore, data: U8, header: I64) -> np.ndarray | None:
     return table
 
 
-def _scratch(size: int) -> U8:
-    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
-    if size > _SCRATCH_BYTES:
-        return np.empty(size, np.uint8)
-    if not hasattr(_local, "scratch"):
-        _local.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
-    return _local.scratch[:size]
-
-
 def packed(image: PIL.Image.Image) -> Region:
     """An RGB or L image as a region. Its bytes are writable, as the kernels expect."""
     raw, pixel_bytes = ("RGBX", 4) if image.mode == "RGB" else ("L", 1)
@@ -79,16 +80,32 @@ class Encoded:
 
     def __init__(self, pictures: list[U8], mode: str) -> None:
         self.mode, self._pictures, self._store = mode, pictures, table_store()
-        self._headers = [jpeg.read_header(data) for data in pictures]
-        self.sizes = np.array([header[: jpeg.WIDTH + 1] for header in self._headers])
-        for row in np.flatnonzero(self.sizes.min(1) == 0).tolist():
-            with self._opened(row) as image:
-                self.sizes[row] = image.height, image.width
+        self._headers = list(map(jpeg.read_header, pictures))
+        fields = np.array(self._headers)
+        # Python's own integers, which are quicker to work with one at a time.
+        self._frames = fields[:, [jpeg.HEIGHT, jpeg.WIDTH, jpeg.COMPONENTS, jpeg.SCAN]].tolist()
+        self._pngs: dict[int, png.Header] = {}
+        self.sizes = np.array(
+            [
+                (height, width) if height and width else self._size_of_other(row)
+                for row, (height, width, _, _) in enumerate(self._frames)
+            ]
+        )
+        self._layouts = np.full((len(pictures), 5), (0, 0, 0, 0, 4))  # Of whole pictures.
+        self._layouts[:, 2:4] = self.sizes
         for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS).tolist():
             height, width = self.sizes[row]
             raise BadRow(
                 row, f"the picture has {height} x {width} pixels, over the limit of {MAX_PIXELS:,}. Shrink it."
             )
+
+    def _size_of_other(self, row: int) -> tuple[int, int]:
+        header = png.read_header(self._pictures[row])
+        if header[0]:
+            self._pngs[row] = header
+            return header[:2]
+        with self._opened(row) as image:
+            return image.height, image.width
 
     @contextmanager
     def _opened(self, row: int) -> Iterator[PIL.Image.Image]:
@@ -112,26 +129,30 @@ class Encoded:
 
     def jpeg(self, row: int, box: I64) -> tuple[U8, int, int] | None:
         """A JPEG that holds the box, and its top and left in the picture. None if it needs Pillow."""
-        data, header = self._pictures[row], self._headers[row]
-        height, width, components = header[: jpeg.COMPONENTS + 1].tolist()
+        data, (height, width, components, can_cut) = self._pictures[row], self._frames[row]
         if not height * width or components not in (1, len(self.mode)):
             return None
-        top, left, bottom, right = box.tolist()
-        if header[jpeg.SCAN] and len(data) * (1 - (bottom - top) * (right - left) / (height * width)) > _WORTH_CUTTING:
-            table = seek_table(self._store, data, header)
-            if table is not None and len((part := cut(data, header, table, box))[0]):
-                return part
+        if can_cut and len(data) > _WORTH_CUTTING:
+            top, left, bottom, right = box.tolist()
+            if len(data) * (1 - (bottom - top) * (right - left) / (height * width)) > _WORTH_CUTTING:
+                table = seek_table(self._store, data, header := self._headers[row])
+                if table is not None and len((part := cut(data, header, table, box))[0]):
+                    return part
         return data, 0, 0
 
     def region(self, row: int, box: I64) -> Region:
         """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
-        if part := self.jpeg(row, box):
-            data, top, left = part
-            height, width = self.sizes[row].tolist()
-            buffer = _scratch(4 * (height - top) * (width - left) + _SPARE)
+        if header := self._pngs.get(row):
+            if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
+                return _scratch.bytes, self._layouts[row]
+        elif part := self.jpeg(row, box):
+            (data, top, left), (height, width, _, _) = part, self._frames[row]
+            size = 4 * (height - top) * (width - left) + _SPARE
+            buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
             try:
                 pixels = simplejpeg.decode_jpeg(data, "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
-                return buffer, np.array([top, left, *pixels.shape])
+                whole = data is self._pictures[row]
+                return buffer, self._layouts[row] if whole else np.array((top, left, *pixels.shape))
             except ValueError:
                 pass  # Pillow accepts more oddities, and so decides what is damaged.
         return packed(self.image(row))
