@@ -17,7 +17,7 @@ import xxhash
 _SLOT = struct.Struct("<8sQ")  # The start of the key, and `offset << 24 | size`.
 _SLOTS = 8
 _BUCKET = _SLOTS * _SLOT.size
-_MAX_BUCKETS = 1 << 19
+_BUCKETS = 1 << 19  # Whatever the cap, so that changing it loses nothing. The index is a sparse file.
 _MAX_ENTRY = 1 << 24
 _KEEP_FREE = 1 << 30  # Bytes of the disk that the store leaves alone.
 
@@ -27,22 +27,21 @@ def _checksum(key: bytes, value: bytes | memoryview) -> bytes:
 
 
 class TableStore:
-    """Holds about `limit` bytes at most. Once full it keeps what it has. Open one in each process."""
+    """Holds about `limit` bytes of values at most. Once full it keeps what it has. Open one in each process."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._buckets = min(limit >> 14, _MAX_BUCKETS)
+    def __init__(self, folder: Path, limit: int, buckets: int = _BUCKETS) -> None:
+        self._buckets = buckets
         self._index = self._values = -1
         self.writable = False
         self._room = 0
-        if self._buckets:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                self._open(folder, os.O_RDWR | os.O_CREAT)
-                size = os.fstat(self._values).st_size
-                self._room = min(limit - self._buckets * _BUCKET, size + shutil.disk_usage(folder).free - _KEEP_FREE)
-                self.writable = size < self._room
-            except OSError:
-                self._open(folder, os.O_RDONLY)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._open(folder, os.O_RDWR | os.O_CREAT)
+            size = os.fstat(self._values).st_size
+            self._room = min(limit, size + shutil.disk_usage(folder).free - _KEEP_FREE)
+            self.writable = size < self._room
+        except OSError:
+            self._open(folder, os.O_RDONLY)
 
     def _open(self, folder: Path, flags: int) -> None:
         for name, extra in (("index", 0), ("values", os.O_APPEND)):
