@@ -62,7 +62,10 @@ def _steps(transform: Any) -> list[Transform]:
 
 
 def _op(step: Transform, form: Form) -> Op | None:
-    return frame_op(step, form.kind) or tone_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
+    frame = frame_op(step, form.kind)
+    if frame and len(frame.fill) > form.channels:
+        return None  # torchvision has an error for that.
+    return frame or tone_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
 
 
 def _blurs(op: Op | None) -> bool:

@@ -24,7 +24,7 @@ from dali_torch.transforms.vector import (
     store_bytes,
     stream_channel,
 )
-from dali_torch.transforms.window import SIZE, blends, pick, tap_count, taps
+from dali_torch.transforms.window import EARLY, SIZE, SPAN, START, blends, one_axis, pick, tap_count, taps
 
 # A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
 TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
@@ -131,7 +131,13 @@ def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
     height, width = window[0, SIZE], window[1, SIZE]
     rows, columns = np.empty(height, np.int64), np.empty(width, np.int64)
     pixels = np.empty(height * width + 4, np.uint32)
-    if blends(window[0]) or blends(window[1]):
+    if window[0, EARLY]:
+        left, span = window[1, START], window[1, SPAN]
+        short = np.empty(height * span + LANES + tap_count(window[1]), np.uint32)
+        _resize(source, layout, one_axis(window, 0, left, span), rows, np.empty(span, np.int64), short)
+        layout = np.array([0, left, height, span, 4])
+        _resize(short.view(np.uint8), layout, one_axis(window, 1, 0, height), np.empty_like(rows), columns, pixels)
+    elif blends(window[0]) or blends(window[1]):
         _resize(source, layout, window, rows, columns, pixels)
     else:
         _copy(source, layout, window, rows, columns, pixels)

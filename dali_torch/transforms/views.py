@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -182,6 +183,8 @@ class Views:
         header = read_header(encoded)
         cut(encoded, header, build_table(encoded, header), np.array([0, 0, 8, 8]))
         pixels = render(*packed(PIL.Image.new("RGB", (1, 1))), Window.whole(np.ones((1, 2), np.int64)).fields[0], 0)
+        PIL.Image.new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
+        Encoded([np.frombuffer(bytearray(png.getvalue()), np.uint8)], "RGB").region(0, np.array([0, 0, 1, 1]))
         for dtype in (np.uint8, np.float32):
             unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
 
@@ -224,3 +227,4 @@ def _add_each(pictures: Pictures, views: list[_View], seed: Seed | None) -> None
         region = pictures.region(row, box) if any(renders) else None
         for view, rendered in zip(views, renders, strict=True):
             view.add(row, region if rendered else None, seed)
+        del region  # A huge picture must be gone before the next is decoded.
