@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Denied, changed
 from dali_torch.storage.settings import positive_number
+from dali_torch.storage.stop import current_stop
 
 if TYPE_CHECKING:
     from dali_torch.storage.s3_client import Client, Reply
@@ -118,8 +118,9 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
     from dali_torch.storage.s3_faults import FAULTS, diagnose
 
     bucket, attempts = split(uri)[0], positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
-    attempt = 0
+    attempt, stop = 0, current_stop()
     while True:
+        stop.pause()
         attempt += 1
         client = None
         try:
@@ -142,4 +143,4 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
             s3_client.forget(client)
         if attempt > 1:  # the usual first fault is an idle connection that the server has closed
             pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt - 2, 16), LONGEST_PAUSE_SECONDS)
-            time.sleep(pause * _jitter.uniform(0.5, 1))
+            stop.pause(pause * _jitter.uniform(0.5, 1))

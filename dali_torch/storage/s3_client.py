@@ -29,6 +29,7 @@ from botocore.utils import get_environ_proxies
 
 from dali_torch.storage.s3_faults import is_transient
 from dali_torch.storage.settings import positive_number
+from dali_torch.storage.stop import current_stop
 
 CONNECTIONS = 64
 TIMEOUT_SECONDS = 20
@@ -126,13 +127,14 @@ class Client:
         url = urlsplit(self._url(bucket, key))
         host = url.netloc.rpartition("@")[2].removesuffix(":443" if url.scheme == "https" else ":80")
         idle = self._idle.setdefault(host, [])
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, ExitStack() as watch:
             connection = self._connection(idle, url.scheme, host)
             cleanup.callback(connection.close)
             response = None
             try:
                 headers = {"Range": span, "If-Match": etag} if etag else {"Range": span}
                 connection.request("GET", f"{url.path}?{url.query}".removesuffix("?"), headers=headers)
+                watch.enter_context(current_stop().watching(connection.sock))
                 response = cleanup.enter_context(connection.getresponse())
             except OSError as error:
                 _close(idle)  # they have waited longer than this one, and each would cost an attempt
@@ -145,6 +147,7 @@ class Client:
                 return
             header = response.getheader
             yield Reply(header("Content-Range"), response.length, header("ETag"), response.readinto)
+            watch.close()
             if response.isclosed() and not response.will_close and len(idle) < CONNECTIONS:
                 cleanup.pop_all()
                 idle.append(connection)

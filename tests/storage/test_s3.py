@@ -112,7 +112,7 @@ def test_retries_are_bounded(file, proxy, fault, cause):
 def test_pauses_grow_to_a_bound(file, proxy, monkeypatch):
     pauses = []
     monkeypatch.setattr(s3, "FIRST_PAUSE_SECONDS", 1)
-    monkeypatch.setattr(s3, "time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("dali_torch.storage.stop.Stop.pause", lambda _, seconds=0: seconds and pauses.append(seconds))
     proxy.inject("503", 7)
     assert file.read() == DATA
     assert all(most / 2 <= pause <= most for pause, most in zip(pauses, [1, 2, 4, 8, 8, 8], strict=True))
