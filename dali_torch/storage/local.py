@@ -16,6 +16,7 @@ from dali_torch.jit import I64, U8, kernel
 from dali_torch.storage.errors import changed
 from dali_torch.storage.files import File, local_error, local_file
 from dali_torch.storage.mapped import gather_mapped, map_file, unmap
+from dali_torch.storage.scratch import PrivateMemory, Scratch
 from dali_torch.storage.settings import positive_number
 
 _RECHECK_SECONDS = 1.0
@@ -23,6 +24,7 @@ _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
 _held: set[int] = set()  # By all `OpenFiles` of the process.
+read_buffer = Scratch(PrivateMemory)
 
 
 @kernel
@@ -91,13 +93,13 @@ class OpenFiles:
         return OpenFiles, (self._files, self._mean_size)
 
     def read_joined(self, which: I64, offsets: I64, sizes: I64, starts: I64, total: int) -> U8:
-        """`read`, where each range starts as the one before ends. The result is valid until this thread's next."""
+        """`read`, where each range starts as the one before ends."""
         if self._maps:
             self._check_due(which)
             addresses = self._addresses[which]
             if addresses.min() > 0 and (joined := gather_mapped(addresses + offsets, sizes, total)) is not None:
                 return joined
-        buffer = np.empty(total, np.uint8)
+        buffer = read_buffer.take(total)
         self.read(which, offsets, sizes, buffer, starts)
         return buffer
 

@@ -9,20 +9,19 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
-import threading
 from typing import Any
 
 import numpy as np
 from numba import types
 
 from dali_torch.jit import I64, U8, kernel, prefetch
+from dali_torch.storage.scratch import Scratch
 from dali_torch.storage.shared import SharedMemory
 
 _VECTORS = 128  # Records a call: as many as can be prefetched into the first-level cache.
 _CACHE_LINE = 64
 _pwritev: Any = types.ExternalFunction("pwritev", types.intp(types.int32, types.uintp, types.int32, types.int64))
-_local = threading.local()
+_scratch = Scratch(SharedMemory)
 
 # Python's own mmap would hold a descriptor for each file.
 _libc = ctypes.CDLL(None)
@@ -58,7 +57,6 @@ def _write_all(descriptor: int, addresses: I64, sizes: I64) -> bool:
 
 
 def gather_mapped(addresses: I64, sizes: I64, total: int) -> U8 | None:
-    """The ranges, joined, in memory that is valid until this thread's next call. None if one cannot be read."""
-    if getattr(_local, "process", None) != os.getpid():
-        _local.process, _local.memory = os.getpid(), SharedMemory()
-    return _local.memory.view(0, total) if _write_all(_local.memory.descriptor, addresses, sizes) else None
+    """The ranges, joined. None if one cannot be read."""
+    joined = _scratch.take(total)
+    return joined if _write_all(_scratch.memory.descriptor, addresses, sizes) else None
