@@ -11,10 +11,14 @@ from dali_torch.datasets.reader import Request
 from dali_torch.datasets.shards import Shard
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.tfrecord import FRAMING, HEADER, verify
-from dali_torch.jit import I64, U8, copy_bytes, kernel
+from dali_torch.jit import I64, U8, Mask, kernel
 from dali_torch.storage.blocks import BlockCache
-from dali_torch.storage.local import OpenFiles, ReadFailed, gather
-from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, Range
+from dali_torch.storage.local import OpenFiles, ReadFailed, gather, read_buffer
+from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, Range, copy_ranges
+from dali_torch.storage.stop import current_stop
+
+_LONGEST_GAP = 256 << 10  # Unwanted bytes between two records that cost less to fetch than another request would.
+_LONGEST_BLOCK = 4 * BLOCK_BYTES  # Where records are far above the mean, a block is cut at multiples of this.
 
 
 @kernel
@@ -34,11 +38,27 @@ def _extents(ids: I64, firsts: I64, bounds: I64) -> tuple[I64, I64, I64]:
 
 
 @kernel
-def _copy_ranges(source: U8, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
-    """Except those at a negative offset."""
-    for row in range(len(sizes)):
-        if offsets[row] >= 0:
-            copy_bytes(buffer, starts[row], source, offsets[row], sizes[row])
+def _runs(ids: I64, firsts: I64, bounds: I64, remote: Mask, block: int) -> I64:
+    """Sorted ids as rows of (shard, start of the block, end of the block, offset, size), without the local ones."""
+    runs, count = np.empty((len(ids), 5), np.int64), 0
+    shard = block_start = block_end = limit = 0
+    for sample in ids:
+        if sample >= limit:
+            shard = np.searchsorted(firsts, sample, "right") - 1
+            start = sample // block * block
+            low, high = max(start, firsts[shard]), min(start + block, firsts[shard + 1])
+            own = bounds[low + shard : high + shard + 1]
+            cut = own[0] + (own[sample - low] - own[0]) // _LONGEST_BLOCK * _LONGEST_BLOCK
+            last = min(np.searchsorted(own, cut + _LONGEST_BLOCK), high - low)
+            block_start, block_end, limit = own[np.searchsorted(own, cut)], own[last], low + last
+        if remote[shard]:
+            offset = bounds[sample + shard]
+            run = runs[count - 1]
+            if not count or run[0] != shard or run[1] != block_start or run[3] + run[4] != offset:
+                run, count = runs[count], count + 1
+                run[0], run[1], run[2], run[3] = shard, block_start, block_end, offset
+            run[4] = bounds[sample + shard + 1] - run[3]
+    return runs[:count]
 
 
 class Records:
@@ -65,18 +85,20 @@ class Records:
         return sizes * self._remote[shards]
 
     def ranges(self, ids: I64) -> list[Range]:
-        ids = ids[self.remote_sizes(ids) > 0]
-        shards, offsets, sizes = self.extents(ids)
-        breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(shards) != 0) | (ids[1:] % self.block == 0)) + 1
+        """None crosses a block. With a cache each is a whole block, since those are the same in every epoch."""
+        shards, block_starts, block_ends, offsets, sizes = _runs(
+            ids, self.firsts, self.bounds, self._remote, self.block
+        ).T
+        ends = offsets + sizes
+        apart = (np.diff(shards) != 0) | (np.diff(block_starts) != 0)
+        if self._cache is None:
+            apart |= offsets[1:] - ends[:-1] > _LONGEST_GAP
+            block_starts, block_ends = offsets, ends
         ranges = []
-        for first, last in pairwise([0, *breaks.tolist(), len(ids)] if len(ids) else []):
-            shard, start = shards[first], ids[first] // self.block * self.block
-            block = np.clip([start, start + self.block], *self.firsts[shard : shard + 2])
-            block_start, block_end = self.bounds[block + shard].tolist()
-            offset, end = int(offsets[first]), int(offsets[last - 1] + sizes[last - 1])
-            ranges.append(
-                Range(self.files[shard], offset, end - offset, block_start, block_end - block_start, self._cache)
-            )
+        for first, last in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(sizes)] if len(sizes) else []):
+            start, end = int(block_starts[first]), int(block_ends[last - 1])
+            runs = offsets[first:last] - start, sizes[first:last].copy()
+            ranges.append(Range(self.files[shards[first]], start, end - start, *runs, self._cache))
         return ranges
 
     def read(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
@@ -88,7 +110,7 @@ class Records:
             if isinstance(local, slice):
                 buffer = files.read_joined(shards, offsets, sizes, starts, int(ends[-1]))
             else:
-                buffer = np.empty(ends[-1], np.uint8)
+                buffer = read_buffer.take(int(ends[-1]))
                 self._read_remote(request, ~local, sizes, buffer, starts)
                 files.read(shards[local], offsets[local], sizes[local], buffer, starts[local])
         except ReadFailed as failed:
@@ -101,17 +123,17 @@ class Records:
         if request.staged is not None and request.staging:
             staged = request.staged >= 0
             source = request.staging.view(0, int((request.staged + sizes).max()))
-            _copy_ranges(source, request.staged, sizes, buffer, starts)
+            copy_ranges(source, request.staged, sizes, buffer, starts)
             remote = remote & ~staged
         if not remote.any():
             return
         ids, rows = np.unique(request.ids[remote], return_inverse=True)
         places, ranges = np.concatenate([[0], self.remote_sizes(ids).cumsum()]), self.ranges(ids)
         fetched = np.empty(places[-1], np.uint8)
-        with ThreadPoolExecutor(FETCH_THREADS) as pool:
+        with ThreadPoolExecutor(FETCH_THREADS, initializer=current_stop().obey) as pool:
             parts = np.split(fetched, np.cumsum([wanted.size for wanted in ranges[:-1]], dtype=np.int64))
             list(pool.map(Range.read_into, ranges, parts))
-        _copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
+        copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
 
     def warm(self) -> None:
         nothing, buffer = np.empty(0, np.int64), np.empty(0, np.uint8)

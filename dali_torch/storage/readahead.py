@@ -14,7 +14,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dali_torch.jit import I64, U8
+from dali_torch.jit import I32, I64, U8, Mask, copy_bytes, kernel
 from dali_torch.storage.blocks import BlockCache
 from dali_torch.storage.files import File
 from dali_torch.storage.settings import positive_number
@@ -22,7 +22,8 @@ from dali_torch.storage.shared import SharedMemory
 
 BLOCK_BYTES = 2 << 20
 FETCH_THREADS = 32
-_MAX_WINDOW = 1 << 21  # Records. It bounds the bookkeeping for very small ones.
+_ROW_BITS = 21
+_MAX_WINDOW = 1 << _ROW_BITS  # Records. It bounds the bookkeeping for very small ones.
 
 
 def budget() -> int:
@@ -35,26 +36,38 @@ def window_records(bytes_per_record: float, memory: int) -> int:
     return int(min(max(memory * 3 / 8 / max(bytes_per_record, 1), 1), _MAX_WINDOW))
 
 
-@dataclass(frozen=True)
+@kernel
+def copy_ranges(source: U8, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
+    """Except those at a negative offset."""
+    for row in range(len(sizes)):
+        if offsets[row] >= 0:
+            copy_bytes(buffer, starts[row], source, offsets[row], sizes[row])
+
+
+@dataclass(frozen=True, eq=False)
 class Range:
-    """Consecutive records of one block. The cache keeps whole blocks, which are the same in every epoch."""
+    """One request, for `length` bytes from `offset`. Runs of `sizes` bytes, from `starts` within those, are wanted."""
 
     file: File
     offset: int
-    size: int
-    block_offset: int
-    block_size: int
+    length: int
+    starts: I64
+    sizes: I64
     cache: BlockCache | None
 
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
     def read_into(self, out: U8) -> None:
+        """The runs, joined."""
+        fetched = out if len(out) == self.length else np.empty(self.length, np.uint8)
         if self.cache is None:
-            self.file.read_into(self.offset, out.data)
-        elif self.size == self.block_size:
-            self.cache.read_into(self.file, self.offset, out.data)
+            self.file.read_into(self.offset, fetched.data)
         else:
-            block = np.empty(self.block_size, np.uint8)
-            self.cache.read_into(self.file, self.block_offset, block.data)
-            out[:] = block[self.offset - self.block_offset :][: self.size]
+            self.cache.read_into(self.file, self.offset, fetched.data)
+        if fetched is not out:
+            copy_ranges(fetched, self.starts, self.sizes, out, self.sizes.cumsum() - self.sizes)
 
 
 class Remote(Protocol):
@@ -79,7 +92,7 @@ class _Span:
     first: int
     last: int
     places: I64  # For each sample, its offset in the buffer, or -1.
-    needs: I64  # For each sample, the fetch that brings it, or -1.
+    needs: I32  # For each sample, the fetch that brings it, or -1.
     fetches: list[Future[None]]
 
 
@@ -114,7 +127,9 @@ class ReadAhead:
             if start < stop:
                 rows = slice(start - span.first, stop - span.first)
                 places[start - first : stop - first] = span.places[rows]
-                futures += [span.fetches[need] for need in np.unique(span.needs[rows]) if need >= 0]
+                needed = np.zeros(len(span.fetches) + 1, bool)
+                needed[span.needs[rows]] = True
+                futures += [span.fetches[need] for need in np.flatnonzero(needed[:-1]).tolist()]
         return places, futures
 
     def release(self, done: int) -> None:
@@ -135,16 +150,39 @@ class ReadAhead:
         wait([fetch for fetch in self._spans.popleft().fetches if not fetch.cancel()])
 
     def _stage(self, first: int, base: int) -> _Span:
-        ids = self._window(first)[: self._last - first]
-        fitting = int(np.searchsorted(self._source.remote_sizes(ids).cumsum(), self._half, "right"))
-        if fitting == 0:
-            return _Span(first, first + 1, np.array([-1]), np.array([-1]), [])
-        distinct, first_use, rows = np.unique(ids[:fitting], return_index=True, return_inverse=True)
-        sizes, ranges = self._source.remote_sizes(distinct), self._source.ranges(distinct)
-        places, starts = sizes.cumsum() - sizes, np.cumsum([0] + [wanted.size for wanted in ranges])
-        needs = np.where(sizes > 0, np.searchsorted(starts, places, "right") - 1, -1)
-        urgency = np.full(len(ranges) + 1, fitting)
-        np.minimum.at(urgency, needs, first_use)
-        fetches = {need: self._submit((ranges[need], base + int(starts[need]))) for need in urgency[:-1].argsort()}
-        places = np.where(sizes > 0, base + places, -1)
-        return _Span(first, first + fitting, places[rows], needs[rows], [fetches[need] for need in sorted(fetches)])
+        ids = self._window(first)[: min(self._last - first, _MAX_WINDOW)]
+        # Sorting ids with their rows in the low bits is many times quicker than an argsort.
+        keys = np.sort(ids << _ROW_BITS | np.arange(len(ids)))
+        ids, rows = keys >> _ROW_BITS, keys & (_MAX_WINDOW - 1)
+        fresh = np.concatenate([[True], ids[1:] != ids[:-1]])
+        sizes = self._source.remote_sizes(ids)
+        if (sizes * fresh).sum() > self._half:
+            in_order = np.empty_like(sizes)
+            in_order[rows] = sizes * fresh
+            fits = rows < np.searchsorted(in_order.cumsum(), self._half, "right")
+            if not fits.any():
+                return _Span(first, first + 1, np.array([-1]), np.array([-1], np.int32), [])
+            ids, rows, sizes, fresh = ids[fits], rows[fits], sizes[fits], fresh[fits]
+        ranges = self._source.ranges(ids[fresh])
+        ends = np.cumsum([wanted.size for wanted in ranges], dtype=np.int64)
+        places, needs, urgency = _lay_out(rows, sizes, fresh, ends, base)
+        fetches = {
+            need: self._submit((ranges[need], base + int(ends[need]) - ranges[need].size))
+            for need in urgency.argsort().tolist()
+        }
+        return _Span(first, first + len(rows), places, needs, [fetches[need] for need in range(len(ranges))])
+
+
+@kernel
+def _lay_out(rows: I64, sizes: I64, fresh: Mask, ends: I64, base: int) -> tuple[I64, I32, I64]:
+    """For samples sorted by id: `_Span.places`, `_Span.needs`, and the first row that needs each range."""
+    places, needs = np.full(len(rows), -1, np.int64), np.full(len(rows), -1, np.int32)
+    urgency, end, need = np.full(len(ends), len(rows), np.int64), 0, 0
+    for at in range(len(rows)):
+        if sizes[at]:
+            end += sizes[at] * fresh[at]
+            while need < len(ends) - 1 and end > ends[need]:
+                need += 1
+            places[rows[at]], needs[rows[at]] = base + end - sizes[at], need
+            urgency[need] = min(urgency[need], rows[at])
+    return places, needs, urgency
