@@ -18,7 +18,7 @@ from dali_torch.errors import BadRow
 from dali_torch.jit import I32, I64
 from dali_torch.transforms.kind import Kind
 from dali_torch.transforms.op import upload
-from dali_torch.transforms.window import FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
+from dali_torch.transforms.window import EARLY, FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
 
 Size = tuple[int, int]
 
@@ -36,6 +36,7 @@ class Move:
     size: Size | None = None  # Of the output, if it is the same for every input.
     method: Filter | None = None  # If it resizes.
     border: Border | None = None  # If it may pad.
+    kind: Kind = Kind.PIL  # What it would have resized.
 
     def place(self, window: Window, draws: Draws) -> None:
         raise NotImplementedError
@@ -60,7 +61,7 @@ class Resize(Move):
     def place(self, window: Window, draws: Draws) -> None:
         assert self.method is not None
         if self.size:
-            return window.resize(self.size, self.method)
+            return window.resize(self.size, self.method, self.kind is Kind.PIL)
         short, long = window.sizes.min(1, keepdims=True), window.sizes.max(1, keepdims=True)
         new_short, new_long = np.full_like(short, self.shorter), (self.shorter * long / short).astype(np.int64)
         if self.longest:
@@ -68,7 +69,7 @@ class Resize(Move):
             new_long = np.minimum(new_long, self.longest)
         if new_short.min() < 1:
             raise BadRow(int(new_short.argmin()), "the picture is too thin for Resize's max_size. Raise max_size.")
-        window.resize(np.where(window.sizes == short, new_short, new_long), self.method)
+        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.kind is Kind.PIL)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class RandomResizedCrop(Move):
         central = np.clip(np.rint(whole[:, ::-1] * (1 / min(self.ratio), max(self.ratio))), 1, whole).astype(np.int64)
         size = np.where(found, tries[np.arange(len(whole)), fits.argmax(1)], central)
         window.crop(np.where(found, _anywhere(draws, whole - size), (whole - size) // 2), size)
-        window.resize(self.size, self.method)
+        window.resize(self.size, self.method, self.kind is Kind.PIL)
 
 
 def _anywhere(draws: Draws, room: I64) -> I64:
@@ -169,12 +170,14 @@ class Frame:
         return self.place(np.tile(shape[1:], (len(draws), 1)), draws)
 
     def apply(self, images: Tensor, params: Window) -> Tensor:
-        """Columns first and then rows, each rounded, as in Pillow."""
-        real = []
-        for axis in (1, 0):
-            firsts, weights = batch_taps(params.fields, axis)
-            images = _resample(images, 2 + axis, firsts, weights)
-            real.append(firsts >= 0)
+        """One axis and then the other, each rounded, as in Pillow."""
+        down, across = batch_taps(params.fields, 0), batch_taps(params.fields, 1)
+        source, early = images, params.fields[:, 0, EARLY] != 0
+        images = _resample(_resample(source, 3, *across), 2, *down)
+        if early.any():
+            rows_first = _resample(_resample(source, 2, *down), 3, *across)
+            images = torch.where(upload(early, images.device).view(-1, 1, 1, 1), rows_first, images)
+        real = across[0] >= 0, down[0] >= 0
         if real[0].all() and real[1].all():
             return images
         columns, rows = (upload(mask, images.device) for mask in real)
@@ -213,6 +216,8 @@ def _method(transform: Any, kind: Kind) -> Filter | None:
         return Filter.NEAREST if kind is Kind.PIL else None  # Tensors break ties otherwise.
     if kind is not Kind.PIL and transform.antialias is not True:
         return None
+    if name == "bicubic" and kind is Kind.UINT8 and not isinstance(transform, v2.Transform):
+        return None  # v1 goes through floats, and so does not clip between the passes.
     return {"bilinear": Filter.BILINEAR, "bicubic": Filter.BICUBIC}.get(name)
 
 
@@ -239,10 +244,8 @@ def _random_crop(transform: Any, kind: Kind) -> Move | None:
     sides, size = _sides(transform.padding), _pair(transform.size)
     if not any(sides) and not transform.pad_if_needed:
         return PadAndCrop(size=size)
-    if isinstance(transform, v2.RandomCrop):
-        sides = (
-            [sides[0], sides[2], sides[1], sides[3]] if len(sides) == 4 else sides
-        )  # Stored left, right, top, bottom.
+    if isinstance(transform, v2.RandomCrop):  # It stores left, right, top, bottom.
+        sides = [sides[0], sides[2], sides[1], sides[3]] if len(sides) == 4 else sides
     elif any(sides) and transform.pad_if_needed and transform.padding_mode in ("reflect", "symmetric"):
         return None  # It mirrors what it has already mirrored.
     border = _border(transform, sides)
@@ -255,15 +258,17 @@ def _resize(transform: Any, kind: Kind) -> Move | None:
         return None
     if isinstance(size, int) or len(size) == 1:
         shorter = _pair(size)[0]
-        return Resize(shorter, longest, method=method) if longest is None or longest > shorter else None
-    return Resize(size=_pair(size), method=method) if longest is None else None
+        return Resize(shorter, longest, method=method, kind=kind) if longest is None or longest > shorter else None
+    return Resize(size=_pair(size), method=method, kind=kind) if longest is None else None
 
 
 def _random_resized_crop(transform: Any, kind: Kind) -> Move | None:
     method = _method(transform, kind)
     if method is None:
         return None
-    return RandomResizedCrop(tuple(transform.scale), tuple(transform.ratio), size=_pair(transform.size), method=method)
+    return RandomResizedCrop(
+        tuple(transform.scale), tuple(transform.ratio), size=_pair(transform.size), method=method, kind=kind
+    )
 
 
 _BY_NAME: dict[str, Callable[[Any, Kind], Move | None]] = {

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 
 import numpy as np
+import PIL.Image
 from numpy.typing import ArrayLike
 
 from dali_torch.jit import I32, I64, inline, kernel
@@ -26,10 +28,18 @@ class Padding(IntEnum):
 
 # The fields of one axis. Source pixels [START, START + SPAN) are resized to FULL pixels. Of those, the KEPT from
 # KEPT_START are real, and padding surrounds them. The output is the SIZE pixels from OFFSET, reversed if FLIP.
-START, SPAN, FULL, KEPT_START, KEPT, OFFSET, SIZE, FLIP, FILTER, PADDING = range(10)
+# Columns are resized before rows, unless the rows have EARLY set.
+START, SPAN, FULL, KEPT_START, KEPT, OFFSET, SIZE, FLIP, FILTER, PADDING, EARLY = range(11)
 
 # Weights are in fixed point, with as many bits as Pillow's. That makes the pixels equal, ties included.
 WEIGHT_BITS = 22
+
+
+@cache
+def _pillow_chooses_an_order() -> bool:
+    """Newer releases resize the rows first where they shrink much more than the columns."""
+    image = PIL.Image.frombytes("L", (8, 32), bytes(255 * (at * at % 7 < 2) for at in range(256)))
+    return image.resize((13, 20)).tobytes() != image.resize((13, 32)).resize((13, 20)).tobytes()
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Window:
 
     @staticmethod
     def whole(sizes: I64) -> Window:
-        fields = np.zeros((len(sizes), 2, PADDING + 1), np.int64)
+        fields = np.zeros((len(sizes), 2, EARLY + 1), np.int64)
         for field in (SPAN, FULL, KEPT, SIZE):
             fields[..., field] = sizes
         return Window(fields)
@@ -60,17 +70,21 @@ class Window:
         fields[..., KEPT_START], fields[..., KEPT], fields[..., PADDING] = fields[..., OFFSET], self.sizes, padding
         self.crop(-before, self.sizes + before + after)
 
-    def resize(self, size: ArrayLike, method: Filter) -> None:
+    def resize(self, size: ArrayLike, method: Filter, as_pillow: bool = False) -> None:
         """At most once, and not after a pad."""
         fields = self.fields
         fields[..., START], fields[..., SPAN] = fields[..., OFFSET], self.sizes
         fields[..., OFFSET], fields[..., FILTER] = 0, method
         for field in (FULL, KEPT, SIZE):
             fields[..., field] = size
+        # Bicubic overshoot is clipped between the passes, so their order shows. In bilinear it moves one level at most.
+        if as_pillow and method is Filter.BICUBIC and _pillow_chooses_an_order():
+            lost = fields[..., SPAN] - fields[..., FULL]
+            fields[:, 0, EARLY] = lost[:, 0] > np.maximum(2 * lost[:, 1], 0)
 
     def boxes(self) -> I64:
         """For each picture, the (top, left, bottom, right) that holds every source pixel in use."""
-        start, span, full, kept_start, kept, offset, size, _, method, padding = np.moveaxis(self.fields, 2, 0)
+        start, span, full, kept_start, kept, offset, size, _, method, padding, _ = np.moveaxis(self.fields, 2, 0)
         first = np.where(padding, kept_start, np.clip(offset, kept_start, kept_start + kept - 1))
         last = np.where(padding, kept_start + kept, np.clip(offset + size, first + 1, kept_start + kept))
         scale = span / full
@@ -101,6 +115,17 @@ def _resized_index(axis: I64, pixel: int) -> int:
 @inline
 def blends(axis: I64) -> bool:
     return axis[FILTER] != Filter.NEAREST and axis[SPAN] != axis[FULL]
+
+
+@kernel
+def one_axis(window: I64, axis: int, start: int, count: int) -> I64:
+    """A picture's window along `axis` alone. Along the other it shows `count` pixels from `start`, as they are."""
+    alone = window.copy()
+    other = alone[1 - axis]
+    other[:] = 0
+    other[START] = start
+    other[SPAN] = other[FULL] = other[KEPT] = other[SIZE] = count
+    return alone
 
 
 @inline
