@@ -1,4 +1,4 @@
-"""A store of small values under keys of 16 bytes, shared without locks by threads, processes and runs.
+"""A store of small values under keys of 16 bytes, shared by threads, processes and runs with no file lock.
 
 `values` only grows: each entry is a checksum and a value. `index` is a hash table of (key, offset, size). A reader
 trusts nothing until the checksum, which is seeded by the key, matches. So a race, a kill or damage costs a miss.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import shutil
 import struct
+import threading
 import weakref
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class TableStore:
         self._index = self._values = -1
         self.writable = False
         self._room = 0
+        self._writing = threading.Lock()  # Threads share the file offset, which says where an entry landed.
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._open(folder, os.O_RDWR | os.O_CREAT)
@@ -83,8 +85,9 @@ class TableStore:
             self.writable = os.fstat(self._values).st_size + len(entry) <= self._room
             if not self.writable:
                 return
-            os.write(self._values, entry)
-            offset = max(os.lseek(self._values, 0, os.SEEK_CUR) - len(entry), 0)
+            with self._writing:
+                os.write(self._values, entry)
+                offset = max(os.lseek(self._values, 0, os.SEEK_CUR) - len(entry), 0)
             at, bucket = self._bucket(key)
             tags = [tag for tag, _ in _SLOT.iter_unpack(bucket)]
             slot = next((tags.index(tag) for tag in (key[:8], bytes(8)) if tag in tags), key[0] % _SLOTS)

@@ -100,6 +100,13 @@ def test_racing_writers_cost_misses_at_worst(tmp_path):
     assert sum(store.get(key) == value for key, value in values.items()) > 0.98 * len(values)
 
 
+def test_threads_lose_no_value(tmp_path):
+    store, parts = TableStore(tmp_path, 1 << 28), [entries(200, seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(fill, [store] * 4, parts))
+    assert all(store.get(key) == value for part in parts for key, value in part.items())
+
+
 def test_a_later_run_builds_no_table(monkeypatch):
     assert cuts() == len(JPEGS)
     monkeypatch.delattr(decode, "build_table")
