@@ -108,7 +108,7 @@ def _join_chunks(data: U8, at: int) -> U8:
 
 
 @inline
-def _predict(method: int, left: Any, above: Any, corner: Any) -> Any:
+def _predict(method: Any, left: Any, above: Any, corner: Any) -> Any:
     if method == _PAETH:
         off_left, off_above, off_corner = abs(above - corner), abs(left - corner), abs(left + above - 2 * corner)
         other = above if off_above <= off_corner else corner
