@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import operator
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from dali_torch.columns import samples
+from dali_torch.datasets.callers import accelerate_shards
 from dali_torch.datasets.reader import Reader, Replacements, Request
 from dali_torch.draws import Draws
 from dali_torch.jit import I64
@@ -70,6 +72,7 @@ class Dataset(IterableDataset[Any]):
         self.seed = None if seed is None else operator.index(seed)
         self.passes = PassCounter()
         self.parent_group: tuple[int, int] | None = None
+        self.resharded = False  # Whether this is a spawned worker's copy, whose samples Accelerate deals to ranks.
         self._cached: tuple[list[object], Reader] | None = None
 
     def reader(self, target: Target) -> Reader:
@@ -122,12 +125,17 @@ class Dataset(IterableDataset[Any]):
         size = self.epoch_size()
         if size > MAX_SAMPLES:
             raise ValueError(f"An epoch of {size:,} samples is over the limit of {MAX_SAMPLES:,}.")
+        if (caller := sys._getframe(1)).f_code is DataLoader.__len__.__code__:
+            from dali_torch.datasets.iteration import length_for
+
+            return length_for(self, size, caller.f_locals["self"])
         return size
 
     def __iter__(self) -> Iterator[Any]:
+        from dali_torch.datasets.custom import Custom
         from dali_torch.datasets.iteration import SampleIterator
 
-        return SampleIterator(self)
+        return SampleIterator(self if type(self).__getitem__ is Dataset.__getitem__ else Custom(self))
 
     def __getitem__(self, index: int) -> Any:
         return self._items([operator.index(index)])[0]
@@ -154,4 +162,5 @@ class Dataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**self.__dict__, "_cached": None, "parent_group": process_group() or self.parent_group}
+        inherited = {"parent_group": process_group() or self.parent_group, "resharded": accelerate_shards()}
+        return {**self.__dict__, "_cached": None, **inherited}

@@ -2,25 +2,28 @@
 
 Those loaders form a batch from one worker's samples, and take batches from the workers in turn. So worker `k` of `n`
 yields the samples of steps `k`, `k + n`, ... of its rank, and the batches come out as our own loader deals them.
+Where the loader would only stack the samples again, it is handed each batch whole.
 """
 
 from __future__ import annotations
 
-import sys
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from types import FrameType
+from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from dali_torch.columns import samples
-from dali_torch.datasets.reader import Replacements, Request
+from dali_torch.columns import samples, split
+from dali_torch.datasets.callers import Fetch, accelerate_shards, current_fetch
+from dali_torch.datasets.handover import Whole, as_collated, shared
+from dali_torch.datasets.reader import Reader, Replacements, Request
 from dali_torch.datasets.schedule import Dealt
 from dali_torch.datasets.state import State
 from dali_torch.jit import I64
@@ -28,7 +31,9 @@ from dali_torch.ranks import placement
 from dali_torch.sampling import Deal, Epoch
 from dali_torch.storage.readahead import FETCH_THREADS, Fetcher, ReadAhead, budget
 from dali_torch.storage.shared import SharedMemory
-from dali_torch.transforms.finish import Target
+from dali_torch.storage.stop import Stop
+from dali_torch.transforms.each import Allocate, private
+from dali_torch.transforms.finish import Target, finish
 
 if TYPE_CHECKING:
     from dali_torch.datasets.base import Dataset
@@ -45,10 +50,12 @@ class PassCounter:
 
     def __init__(self) -> None:
         # The epochs of even and odd passes, the number of `set_epoch` calls, and each worker's passes.
-        self._cells = torch.zeros(3 + _MAX_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
+        self.__setstate__({"_cells": torch.zeros(3 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
 
     def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
-        self._cells = state["_cells"].share_memory_()  # A deep copy's are private.
+        self._cells = state["_cells"]  # A deep copy's are private.
+        with suppress(RuntimeError):  # Only torch's workers need /dev/shm.
+            self._cells.share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         self._cells[:2] = epoch
@@ -58,6 +65,8 @@ class PassCounter:
         """The epoch of a new pass, and a ticket for `follow_with`."""
         if workers > _MAX_WORKERS:
             raise ValueError(f"{workers} workers are over the limit of {_MAX_WORKERS}.")
+        if get_worker_info() and not self._cells.is_shared():
+            raise RuntimeError("torch's workers need room in /dev/shm. Enlarge it, or use dali_torch's DataLoader.")
         count = int(self._cells[3 + worker])
         self._cells[3 + worker :: workers] = count + 1  # Also for the extra workers that a later pass may have.
         return int(self._cells[count % 2]), (1 - count % 2, int(self._cells[2]))
@@ -67,17 +76,20 @@ class PassCounter:
             self._cells[ticket[0]] = epoch
 
 
-def _torch_batch() -> tuple[list[None], bool] | None:
-    """The placeholders of the batch that torch's loader is filling, and its `drop_last`, if it is the caller.
+def _placement(dataset: Dataset) -> tuple[int, int]:
+    return placement(dataset.rank, dataset.world_size, dataset.parent_group if get_worker_info() else None)
 
-    Ranks can only take equal steps if the batch size is known, and torch tells a dataset nothing.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == "fetch" and "possibly_batched_index" in frame.f_code.co_varnames):
-        frame = frame.f_back
-    if frame is None or not frame.f_locals["self"].auto_collation:
-        return None
-    return frame.f_locals["possibly_batched_index"], frame.f_locals["self"].drop_last
+
+def _own_share(dataset: Dataset) -> tuple[int, int]:
+    """The rank and world size to deal by. All samples are this rank's if Accelerate will deal them."""
+    return (0, 1) if dataset.resharded or accelerate_shards() else _placement(dataset)
+
+
+def length_for(dataset: Dataset, size: int, loader: Any) -> int:
+    """The length that makes torch's loader, which divides it by the batch size, report this rank's steps."""
+    last_batch = "uneven" if loader.batch_size is None else "drop" if loader.drop_last else "split"
+    deal = Deal(size, 0, loader.batch_size or 1, *_own_share(dataset), last_batch)
+    return deal.steps * deal.batch_size
 
 
 class SampleIterator(Iterator[Any]):
@@ -87,17 +99,19 @@ class SampleIterator(Iterator[Any]):
         info = get_worker_info()
         self._dataset = dataset
         self._worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
-        inherited = dataset.parent_group if info else None
-        self._rank, self._world_size = placement(dataset.rank, dataset.world_size, inherited)
+        self._rank, self._world_size = _own_share(dataset)
+        self._alone = _placement(dataset)[1] == 1
         seed = dataset.seed
         if seed is None:
-            seed = 0 if self._world_size > 1 else info.seed - info.id if info else draw_seed()
+            seed = 0 if not self._alone else info.seed - info.id if info else draw_seed()
         number, self._ticket = dataset.passes.begin(self._worker, self._workers)
         self._memory = budget() // self._workers
         lanes = dataset.lanes(dataset.shuffle, self._world_size, self._memory)
         self._epoch, self._yielded = Epoch(seed, number, dataset.shuffle, lanes), 0
         self._follow_with(number)
-        self._samples: Iterator[Any] | None = None
+        self._batching: list[Any] | None = None
+        self._steps: Iterator[tuple[int, Any]] | None = None
+        self._waiting: list[Any] = []  # The rest of a step's samples, last first.
 
     def _follow_with(self, number: int) -> None:
         if self._worker == 0:
@@ -106,43 +120,66 @@ class SampleIterator(Iterator[Any]):
     def _layout(self) -> list[int]:
         return [self._world_size, self._workers]
 
+    @cached_property
+    def _start(self) -> dict[str, Any]:
+        """torchdata asks for the state at every step, and a fingerprint may take long."""
+        return State(self._epoch, 0).to_dict(self._dataset)
+
     def state_dict(self) -> dict[str, Any]:
         """One worker's place. Unlike our loader's state, it resumes only with the same ranks, workers and batches."""
-        return {**State(self._epoch, self._yielded).to_dict(self._dataset), "layout": self._layout()}
+        return {**self._start, "position": self._yielded, "layout": self._layout(), "batching": self._batching}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state = State.from_dict(saved, self._dataset, self._dataset.shuffle)
         if saved.get("layout") != self._layout():
             raise ValueError("This state is of other ranks or workers. dali_torch's DataLoader can resume on any.")
-        self._epoch, self._yielded, self._samples = state.epoch, state.position, None
+        self._epoch, self._yielded, self._batching = state.epoch, state.position, saved.get("batching")
+        self._steps, self._waiting = None, []
+        vars(self).pop("_start", None)
         self._follow_with(state.epoch.number + 1)
 
-    def __next__(self) -> Any:
-        if self._samples is None:
-            batch = _torch_batch()
-            last_batch = "uneven" if batch is None else "drop" if batch[1] else "split"
-            deal = Deal(len(self._dataset), 0, len(batch[0]) if batch else 1, self._rank, self._world_size, last_batch)
-            self._samples = _Share(self._dataset, self._epoch, deal, self._worker, self._workers).samples(
-                self._yielded, self._memory
+    def _begin(self, fetch: Fetch | None) -> Iterator[tuple[int, Any]]:
+        batch_size = len(fetch.placeholders) if fetch else 1
+        last_batch = "uneven" if fetch is None else "drop" if fetch.drop_last else "split"
+        if self._yielded and self._batching != [batch_size, last_batch]:
+            raise ValueError(
+                "This state is of another batch_size or drop_last. dali_torch's DataLoader can change them."
             )
-            self._counts_after = _PEEK_STEPS * deal.batch_size if self._world_size > 1 else 0
-        try:
-            sample = next(self._samples)
-        except StopIteration:
+        self._batching, self._counts_after = [batch_size, last_batch], 0 if self._alone else _PEEK_STEPS * batch_size
+        deal = Deal(len(self._dataset), 0, batch_size, self._rank, self._world_size, last_batch)
+        share = _Share(self._dataset, self._epoch, deal, self._worker, self._workers, self._memory)
+        if fetch and fetch.plain:
+            return share.batches(self._yielded, fetch.sent)
+        return share.samples(self._yielded, by_step=fetch is not None)
+
+    def __next__(self) -> Any:
+        count = 1
+        if not self._waiting:
+            fetch = current_fetch(self)
+            self._steps = self._steps or self._begin(fetch)
+            try:
+                size, step = next(self._steps)
+            except StopIteration:
+                self._follow_with(self._epoch.number + 1)
+                raise
+            if isinstance(step, Whole):
+                count, size, step = size, 1, [step]
+            # torch ends a batch early only when the worker is done, and the step before the last may be short too.
+            if fetch and (fetch.plain or not fetch.drop_last):
+                del fetch.placeholders[size:]
+            self._waiting = step[::-1]
+        if self._yielded <= self._counts_after < self._yielded + count:
             self._follow_with(self._epoch.number + 1)
-            raise
-        if self._yielded == self._counts_after:
-            self._follow_with(self._epoch.number + 1)
-        self._yielded += 1
-        return sample
+        self._yielded += count
+        return self._waiting.pop()
 
 
 class _Share:
     """One worker's samples, numbered from 0."""
 
-    def __init__(self, dataset: Dataset, epoch: Epoch, deal: Deal, worker: int, workers: int) -> None:
+    def __init__(self, dataset: Dataset, epoch: Epoch, deal: Deal, worker: int, workers: int, memory: int) -> None:
         self._dataset, self._schedule, self._deal = dataset, Dealt(dataset, epoch, deal), deal
-        self._worker, self._workers = worker, workers
+        self._worker, self._workers, self._memory = worker, workers, memory
         lengths = [self._length(other) for other in range(worker + 1)]
         self._count, self._base = lengths[-1], sum(lengths[:-1])
 
@@ -160,25 +197,44 @@ class _Share:
         steps = steps * self._workers + self._worker
         return np.where(steps == deal.steps - 1, deal.bound(deal.steps - 1), steps * deal.batch_size) + within
 
-    def samples(self, start: int, memory: int) -> Iterator[Any]:
-        reader, deal = self._dataset.reader(Target(stacked=False)), self._deal
-        replacements = Replacements(deal.share)
+    def _bound(self, steps: int) -> int:
+        """Samples in this worker's first `steps` steps. With several workers, only the last of each can be short."""
+        return self._deal.bound(steps) if self._workers == 1 else min(steps * self._deal.batch_size, self._count)
+
+    def batches(self, start: int, sent: bool) -> Iterator[tuple[int, Whole]]:
+        """The size and batch of each step."""
+        reader = self._dataset.reader(Target())
+        for bounds, batch in self._loads(reader, start, reader.uniform, shared if sent else private):
+            for (first, last), part in zip(pairwise(bounds), split(batch, bounds), strict=True):
+                yield last - first, Whole(as_collated(finish(part, Target()), sent))
+
+    def samples(self, start: int, by_step: bool) -> Iterator[tuple[int, list[Any]]]:
+        """The size and samples of each step, or of any runs of them."""
+        for bounds, batch in self._loads(self._dataset.reader(Target(stacked=False)), start, True, private):
+            rows = samples(batch)
+            for first, last in pairwise(bounds if by_step else [0, len(rows)]):
+                yield last - first, rows[first:last]
+
+    def _loads(self, reader: Reader, start: int, grouped: bool, allocate: Allocate) -> Iterator[tuple[list[int], Any]]:
+        """One step, or several small ones, and the rows at which they begin and end."""
+        replacements, steps = Replacements(self._deal.share), len(range(self._worker, self._deal.steps, self._workers))
+        together = max(reader.grain // self._deal.batch_size, 1) if grouped else 1
         with ExitStack() as stack:
             ahead = staging = None
             if self._dataset.remote_bytes:
-                staging, pool = SharedMemory(), stack.enter_context(ThreadPoolExecutor(FETCH_THREADS))
+                staging, stop = SharedMemory(), Stop()
+                pool = stack.enter_context(ThreadPoolExecutor(FETCH_THREADS, initializer=stop.obey))
                 fetch, ends = Fetcher(staging), (self._base + start, self._base + self._count)
                 ahead = ReadAhead(
-                    self._dataset, self._schedule.window, *ends, memory, lambda task: pool.submit(fetch, task)
+                    self._dataset, self._schedule.window, *ends, self._memory, lambda task: pool.submit(fetch, task)
                 )
                 stack.callback(ahead.cancel)
-            # A short batch before the last must be ended by hand: torch ends one early only when the worker is done.
-            short = deal.steps - 2 if self._workers == 1 and deal.steps > 1 else 0
-            cut_at = deal.bound(short) if self._workers == 1 and deal.bound(short + 1) % deal.batch_size else -1
-            for first in range(start, self._count, reader.grain):
-                last = min(first + reader.grain, self._count)
+                stack.callback(stop.set)
+            for step in range(bisect_right(range(1, steps + 1), start, key=self._bound), steps, together):
+                bounds = [max(self._bound(each), start) for each in range(step, min(step + together, steps) + 1)]
+                first, last = bounds[0], bounds[-1]
                 ids, draws, _ = self._schedule.samples(self._in_rank(first, last))
-                request = Request(ids, draws)
+                request = Request(ids, draws, allocate)
                 if ahead:
                     ahead.release(self._base + first)
                     staged, fetches = ahead.claim(self._base + first, self._base + last)
@@ -187,8 +243,4 @@ class _Share:
                         fetched.result()
                 loaded = reader.load(request)
                 replacements.report(loaded.replaced)
-                waiting = deque(samples(loaded.batch))
-                for number in range(first, last):
-                    if number == cut_at and (batch := _torch_batch()):
-                        del batch[0][deal.bound(short + 1) - cut_at :]
-                    yield waiting.popleft()
+                yield [bound - first for bound in bounds], loaded.batch

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +12,25 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, default_collate
 
-from dali_torch.datasets.base import draw_seed
+from dali_torch.datasets.base import Dataset, draw_seed
+from dali_torch.datasets.custom import Custom
 from dali_torch.datasets.state import VERSION, State
 from dali_torch.datasets.subset import as_ours
+from dali_torch.loader import accelerate
 from dali_torch.loader.cursor import Cursor, Place
 from dali_torch.loader.delivery import Delivered, Delivery
 from dali_torch.loader.engine import Settings
 from dali_torch.loader.feed import Batches, Feed, Info, Layout
-from dali_torch.loader.samplers import EpochSampler
+from dali_torch.loader.samplers import EpochSampler, Sampled, ignores_ranks, sample_count
 from dali_torch.loader.transfer import Transfer
 from dali_torch.ranks import core_share, get_device, placement
 from dali_torch.sampling import LAST_BATCH, Deal, Epoch
 from dali_torch.transforms.finish import Target
+
+_UNSHARDED = (
+    "This sampler gives each rank a whole epoch, and frameworks do not shard it over a dali_torch dataset. Use"
+    " shuffle=, a Mix with weights or a sampler that shards, or pass world_size=1 if each rank is meant to see all."
+)
 
 
 @dataclass(frozen=True)
@@ -78,20 +87,27 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             raise ValueError(f"decode must be 'host' or 'device', not {decode!r}.")
         if memory_format not in (None, torch.contiguous_format, torch.channels_last):
             raise ValueError(f"memory_format must be torch.channels_last or contiguous_format, not {memory_format!r}.")
+        if isinstance(shuffle, Sampled):
+            sampler, batch_sampler, shuffle = shuffle.sampler, shuffle.batch_sampler, None
+            batch_size = batch_size if batch_sampler is None else 1
+        elif isinstance(own := getattr(batch_sampler, "sampler", sampler), EpochSampler):
+            # A framework is rebuilding a loader from the parts of another, which dealt its own epochs.
+            batch_size = getattr(batch_sampler, "batch_size", batch_size)
+            shuffle, sampler, batch_sampler = own.shuffle, None, None
         ours, self._cursor = as_ours(dataset), Cursor()
+        if ours is None and isinstance(dataset, Dataset) and type(dataset).__iter__ is Dataset.__iter__:
+            ours = Custom(dataset)
         self._sampled = sampler is not None or batch_sampler is not None
         if (ours is None or self._sampled) and last_batch in ("pad", "uneven"):
             raise ValueError(f"last_batch={last_batch!r} needs a dali_torch dataset, and no sampler.")
         if ours is None and (rank is not None or world_size is not None or decode != "host"):
             raise ValueError("rank, world_size and decode need a dali_torch dataset. Shard others with a sampler.")
-        self.device, self.decode, self.batch_transform, self.memory_format = (
-            device,
-            decode,
-            batch_transform,
-            memory_format,
-        )
+        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        self.device, self.decode, self.batch_transform = device, decode, batch_transform
+        self.memory_format, self.last_batch = memory_format, last_batch
         self.seed, self.rank, self.world_size = seed, rank, world_size
-        self.shuffle, self.last_batch = shuffle, "drop" if drop_last else last_batch
+        self.shuffle: Any = shuffle
+        self._accelerated = False
         self._seed = None if seed is None else operator.index(seed)
         self._transfer: Transfer | None = None
         self._feed: Feed | None = None
@@ -100,9 +116,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             generator = torch.Generator().manual_seed(seed) if seed is not None and generator is None else generator
             # torch's pinning thread overlaps with training. Without workers there is none.
             pin_memory = pin_memory or bool(num_workers and self._device().type == "cuda")
-        elif not self._sampled:
+        elif self._sampled:
+            self.shuffle = Sampled(sampler, batch_sampler)
+        else:
             self.shuffle = ours.shuffle if shuffle is None else shuffle
-            sampler, shuffle = EpochSampler(self._cursor), None
+            sampler, shuffle = EpochSampler(self._cursor, self.shuffle), None
         # A map-style stand-in gets torch's checks of the arguments, without its ban on samplers for iterable datasets.
         super().__init__(
             dataset if ours is None else range(len(ours)),  # type: ignore[arg-type]
@@ -113,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             (num_workers or 0) if ours is None else 1 if num_workers is None else min(num_workers, 1),
             collate_fn,
             pin_memory,
-            self.last_batch == "drop",
+            drop_last or last_batch == "drop",
             timeout,
             worker_init_fn,
             multiprocessing_context,
@@ -139,14 +157,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             self._feed = Feed(ours, self._cursor, settings, persistent_workers)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._feed and self._accelerated:
+            return Batches(accelerate.reported(self.with_info(), self._all_delivered))  # type: ignore[arg-type]
         if self._feed:
             return self._epoch(self._feed, with_info=False)
         batches = super().__iter__()
         if self.device is None and self.batch_transform is None and self.memory_format is None:
             return batches
-        seed = (
-            int(batches._base_seed) if self._seed is None else self._seed
-        )  # Drawing one would change torch's batches.
+        # Drawing a seed would change torch's batches.
+        seed = int(batches._base_seed) if self._seed is None else self._seed
         return Delivered(batches, self._delivery(), self._cursor, seed, self._placement()[0])
 
     def with_info(self) -> Iterator[tuple[Any, Info]]:
@@ -159,7 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """The steps of a whole epoch on this rank."""
         if not self._feed or self._sampled:
             return super().__len__()
-        return Deal(self.epoch_size(), 0, self.batch_size or 1, *self._placement(), self.last_batch).steps
+        return Deal(self.epoch_size(), 0, self.batch_size or 1, *self._placement(), self._last_batch).steps
 
     def epoch_size(self) -> int:
         """The samples of an epoch, over all ranks."""
@@ -167,6 +186,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. Without this call, epochs count up by themselves."""
+        if isinstance(self.sampler, EpochSampler):
+            self.sampler.restored(0)
         self._cursor.set_epoch(operator.index(epoch))
         listeners: list[Any] = [
             self.sampler,
@@ -185,6 +206,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         place = self._cursor.delivered()
         if not self._feed:
             return {"version": VERSION, "epoch": place.epoch}
+        if self._sampled and self._all_delivered():  # Frameworks announce the next epoch to the sampler, not to us.
+            place = Place(place.epoch + 1)
         epoch = Epoch(
             self._chosen_seed(self._feed), place.epoch, bool(self.shuffle), place.lanes if place.position else None
         )
@@ -204,6 +227,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             )
         self._seed = restored.epoch.seed
         self._cursor.move(Place(restored.epoch.number, restored.position, restored.epoch.lanes))
+        if isinstance(self.sampler, EpochSampler):
+            self.sampler.restored(restored.epoch.number)
 
     def stats(self) -> dict[str, Any]:
         """Totals since the loader was made.
@@ -240,9 +265,52 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return "\n  ".join([head, *plans.splitlines()])
 
     @property
+    def dataset(self) -> Any:
+        if self._feed or self.batch_transform is not None or self.memory_format is not None:
+            accelerate.refuse_rebuild(sys._getframe(1))
+        return vars(self)["dataset"]
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        vars(self)["dataset"] = dataset
+
+    @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate would otherwise shard this loader a second time, and drop what it adds to torch's."""
+        """Accelerate asks this of a loader that it is to prepare, and would otherwise shard it a second time."""
+        caller = sys._getframe(1)
+        if self._feed and caller.f_code.co_name == "prepare_data_loader":
+            if ignores_ranks(self._batches()) and self._placement()[1] > 1:
+                raise ValueError(_UNSHARDED)
+            accelerator = caller.f_locals["self"]
+            accelerate.adopt(accelerator)
+            self._accelerated, self.use_stateful_dataloader = True, accelerator.use_stateful_dataloader
+            if self.device is None and accelerator.device_placement:
+                self.device = accelerator.device
         return self._feed is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """Accelerate marks all that it has prepared."""
+
+    @property
+    def _deals(self) -> bool:
+        """Whether order and sharding are ours."""
+        return self._feed is not None and not self._sampled
+
+    @property
+    def _last_batch(self) -> str:
+        return "drop" if self.drop_last else self.last_batch
+
+    def _batches(self) -> Any:
+        """The user's sampler, as a batch sampler."""
+        if not self._sampled:
+            return None
+        return BatchSampler(self.sampler, 1, False) if self.batch_sampler is None else self.batch_sampler
+
+    def _all_delivered(self) -> bool:
+        """Whether the epoch's last batch has been delivered, though its iterator has not yet ended."""
+        total = self.epoch_size() if self._deals else sample_count(self._batches())
+        return total is not None and self._cursor.delivered().position >= total > 0
 
     def _device(self) -> torch.device:
         return torch.device("cpu") if self.device is None else get_device(self.device)
@@ -272,10 +340,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _epoch(self, feed: Feed, with_info: bool) -> Iterator[Any]:
         def layout() -> Layout:
-            batches = None
-            if self._sampled:
-                batches = BatchSampler(self.sampler, 1, False) if self.batch_sampler is None else self.batch_sampler
-            dealing = bool(self.shuffle), self.batch_size or 1, self.last_batch
+            batches = self._batches()
+            if ignores_ranks(batches) and self._placement()[1] > 1:
+                warnings.warn(_UNSHARDED, stacklevel=2)
+            dealing = bool(self.shuffle), self.batch_size or 1, self._last_batch
             return Layout(self._chosen_seed(feed), *dealing, *self._placement(), batches)
 
         return Batches(feed.epoch(layout, self._target(), self._delivery(), with_info))

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, RandomSampler, Sampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.schedule import Listed
@@ -20,11 +28,30 @@ from dali_torch.transforms.seeding import borrowed_generators
 _LEG_SAMPLES = 1 << 18  # A sampler may never end, so it is read this far ahead and no further.
 
 
-class EpochSampler(Sampler[int]):
-    """Frameworks announce an epoch by calling `loader.sampler.set_epoch`."""
+_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
-    def __init__(self, cursor: Cursor) -> None:
-        self.set_epoch = cursor.set_epoch
+
+class EpochSampler(DistributedSampler[int]):
+    """Frameworks announce epochs to `loader.sampler.set_epoch`, and add no sharding to a sampler of this type."""
+
+    def __init__(self, cursor: Cursor, shuffle: bool) -> None:
+        self._cursor, self.shuffle = cursor, shuffle
+        self._restored = self._offset = 0
+
+    def restored(self, epoch: int) -> None:
+        self._restored, self._offset = epoch, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch == 0 and self._restored:  # Fabric counts from 0 in each run, whatever has been restored.
+            self._offset = self._restored
+        self._restored = 0
+        self._cursor.set_epoch(epoch + self._offset)
+
+    def __len__(self) -> int:
+        raise TypeError("A dali_torch DataLoader has no sampler of its own. Use len(loader) or loader.epoch_size().")
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[int]:
         raise TypeError(
@@ -33,11 +60,38 @@ class EpochSampler(Sampler[int]):
         )
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """A loader's `shuffle` where a sampler decides. Lightning's `predict` rebuilds it with this, and no samplers."""
+
+    sampler: Any
+    batch_sampler: Any
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def innermost(batches: Any) -> Any:
+    return batches.sampler if type(batches) is BatchSampler else batches
+
+
+def ignores_ranks(batches: Any) -> bool:
+    """Whether this is one of torch's samplers that cover the whole dataset on every rank."""
+    return type(innermost(batches)) in (SequentialSampler, RandomSampler, WeightedRandomSampler)
+
+
+def sample_count(batches: Any) -> int | None:
+    """The samples that a batch sampler gives, if that can be known without running it."""
+    if type(batches) is not BatchSampler or not isinstance(batches.sampler, Sized):
+        return None
+    return len(batches) * batches.batch_size if batches.drop_last else len(batches.sampler)
+
+
 def _indexes(batches: Iterable[Any], epoch: Epoch, rank: int) -> Iterator[list[int]]:
     """torch's random samplers draw from the global generator. Seeded by the epoch, they can be resumed."""
-    inner: Any = batches.sampler if type(batches) is BatchSampler else batches
+    inner = innermost(batches)
     with ExitStack() as stack:
-        if type(inner) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler) and not inner.generator:
+        if type(inner) in _RANDOM and not inner.generator:
             stack.enter_context(borrowed_generators())(hash_of(epoch.seed, epoch.number, rank, 0))
             batches = iter(batches)
             batches = chain(list(islice(batches, 1)), batches)  # They have made all their global draws by then.
