@@ -5,6 +5,8 @@ A column has one row a sample: a tensor, an array, a `Ragged` or `Items`. Any ot
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from typing import Any
@@ -56,9 +58,20 @@ def map_columns(function: Callable[..., Any], *nests: Any, stop: type | tuple[ty
     if not _is_nest(first) or isinstance(first, stop):
         return function(*nests)
     if isinstance(first, dict):
-        return {key: map_columns(function, *(nest[key] for nest in nests), stop=stop) for key in first}
-    values = [map_columns(function, *parts, stop=stop) for parts in zip(*nests, strict=True)]
-    return first._make(values) if hasattr(first, "_make") else tuple(values) if isinstance(first, tuple) else values
+        return _like(first, [map_columns(function, *(nest[key] for nest in nests), stop=stop) for key in first])
+    return _like(first, [map_columns(function, *parts, stop=stop) for parts in zip(*nests, strict=True)])
+
+
+def _like(nest: Any, values: Sequence[Any]) -> Any:
+    """A nest with other values. Users' subclasses keep their type and attributes."""
+    if isinstance(nest, tuple):
+        if hasattr(nest, "_make"):
+            return nest._make(values)
+        return nest if all(map(operator.is_, nest, values)) else tuple(values)
+    clone = copy.copy(nest)
+    for key, value in zip(nest if isinstance(nest, dict) else range(len(nest)), values, strict=True):
+        clone[key] = value
+    return clone
 
 
 def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
@@ -121,9 +134,9 @@ def _transpose(nest: Any, parts_of: Callable[[Any], Sequence[Any]]) -> Sequence[
     rows = zip(
         *(_transpose(part, parts_of) for part in (nest.values() if isinstance(nest, dict) else nest)), strict=True
     )
-    if isinstance(nest, dict):
+    if type(nest) is dict:  # The usual nests skip `_like`, which would show in the cost of a small batch.
         return [dict(zip(nest, row, strict=True)) for row in rows]
-    return list(map(getattr(nest, "_make", type(nest)), rows))
+    return list(rows) if type(nest) is tuple else [_like(nest, row) for row in rows]
 
 
 def split(batch: Any, bounds: list[int]) -> Sequence[Any]:

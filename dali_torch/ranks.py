@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def placement(rank: int | None, world_size: int | None, inherited: tuple[int, in
         raise ValueError(f"The world size is {world_size} but the rank is unknown. Pass rank=, or use torchrun.")
     if not 0 <= (rank or 0) < world_size:
         raise ValueError(f"Rank {rank} does not exist in a world of size {world_size}. Check rank= and world_size=.")
-    return rank or 0, world_size
+    return operator.index(rank or 0), operator.index(world_size)  # NumPy's integers would not go into JSON.
 
 
 def get_device(name: str | int | torch.device = "auto") -> torch.device:

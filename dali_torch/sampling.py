@@ -147,10 +147,14 @@ class Deal:
 
     def __post_init__(self) -> None:
         if self._spreads and (self.batch_size == 1 or self._left < self.world_size):
+            samples, resumed = f"{self._left} samples", ""
+            if self.start:
+                samples = f"The {self._left} samples that are left of the restored epoch"
+                resumed = " Or skip the rest of this epoch: after load_state_dict, call set_epoch(state['epoch'] + 1)."
             raise ValueError(
-                f"{self._left} samples cannot be split over {self.world_size} ranks in batches of {self.batch_size} so"
-                " that each rank takes as many steps and no batch is empty. Pass last_batch='pad' to repeat samples,"
-                " 'drop' to leave the last ones out, or 'uneven' to let ranks differ by a step."
+                f"{samples} cannot be split over {self.world_size} ranks in batches of {self.batch_size} so that each"
+                " rank takes as many steps and no batch is empty. Pass last_batch='pad' to repeat samples, 'drop' to"
+                f" leave the last ones out, or 'uneven' to let ranks differ by a step.{resumed}"
             )
 
     @property

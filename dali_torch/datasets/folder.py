@@ -57,7 +57,7 @@ class ImageFolder(Labelled):
         return len(self.samples)
 
     def fingerprint(self) -> str:
-        names = "\0".join(path.removeprefix(self.root).lstrip(os.sep) for path, _ in self.samples)
+        names = "\0".join(os.fspath(path).removeprefix(self.root).lstrip(os.sep) for path, _ in self.samples)
         return xxhash.xxh3_64_hexdigest(os.fsencode(names))
 
     def changeable(self) -> list[object]:

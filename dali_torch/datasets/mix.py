@@ -51,6 +51,7 @@ class Mix(Dataset):
                 raise ValueError(f"The datasets differ in {name}. Pass {name}= to Mix, which decides for all of them.")
         super().__init__(**options)
         lengths = [len(source) for source in self.datasets]
+        self._sizes = [(len(source), source.size) for source in self.datasets]
         self.weighted = weights is not None or epoch_size is not None
         total = sum(lengths) if epoch_size is None else operator.index(epoch_size)
         self.counts = (
@@ -109,6 +110,8 @@ class Mix(Dataset):
         return [part for number, _, own in _by_source(self.bases, ids) for part in self.datasets[number].ranges(own)]
 
     def reader(self, target: Target) -> Reader:
+        if self._sizes != [(len(source), source.size) for source in self.datasets]:
+            raise ValueError("A dataset has changed its size since this Mix was made. Make the Mix again.")
         return _MixReader(self, target)
 
     def __repr__(self) -> str:

@@ -23,6 +23,7 @@ from dali_torch.transforms.finish import Program
 PICTURE_GRAIN = 64
 _SUBSTITUTE_TAG = 1 << 32  # Columns use tags from 0.
 _SUBSTITUTES = 20
+_PIECE = 256  # Each bad sample costs another read of this many at most.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Reader:
         """`read`, with errors that name file and record, or with substitutes that depend on the draws alone."""
         tries = np.zeros(len(request.ids), np.int64)
         replaced: dict[int, DataError] = {}
+        settled = len(tries) <= _PIECE
         while True:
             try:
                 return Loaded(self.read(request), request.ids, tries == 0, [replaced[row] for row in sorted(replaced)])
@@ -111,9 +113,16 @@ class Reader:
                 if not self.may_replace(int(request.ids[row])) or tries[row] == _SUBSTITUTES:
                     raise first from None
             ids, staged = request.ids.copy(), request.staged
-            fraction = request.draws[row : row + 1].uniform(_SUBSTITUTE_TAG + int(tries[row]))[0]
-            ids[row] = self.substitute(int(ids[row]), fraction)
-            tries[row] += 1
+            if settled:
+                fraction = request.draws[row : row + 1].uniform(_SUBSTITUTE_TAG + int(tries[row]))[0]
+                ids[row] = self.substitute(int(ids[row]), fraction)
+                tries[row] += 1
+            else:
+                for rows in np.split(np.arange(len(ids)), range(_PIECE, len(ids), _PIECE)):
+                    piece = self.load(request.part(rows, ids[rows]))
+                    ids[rows], tries[rows] = piece.ids, ~piece.valid
+                    replaced.update(zip(rows[~piece.valid].tolist(), piece.replaced, strict=True))
+                settled = True
             before_retry()
             request = replace(request, ids=ids, staged=None if staged is None else np.where(tries, -1, staged))
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from dali_torch.draws import Draws
 from dali_torch.jit import I64, Mask
-from dali_torch.sampling import Deal, Epoch
+from dali_torch.sampling import Deal, Epoch, Lanes
 
 if TYPE_CHECKING:
     from dali_torch.datasets.base import Dataset
+
+_PLAIN_WINDOW = 1 << 16  # For an epoch that was begun on a local copy of remote data, and so has no lanes.
 
 
 class Schedule(Protocol):
@@ -57,8 +59,7 @@ class Dealt:
         return ids, self.epoch.draws(positions), valid
 
     def window(self, first: int) -> I64:
-        lanes, deal = self.epoch.lanes, self.deal
-        assert lanes
+        lanes, deal = self.epoch.lanes or Lanes(self.deal.world_size, _PLAIN_WINDOW), self.deal
         stretch, position = lanes.count * lanes.window, deal.start + deal.rank + first * deal.world_size
         count = min(-(-(stretch - position % stretch) // deal.world_size), lanes.window, deal.share - first)
         return self.samples(np.arange(first, first + count))[0]

@@ -44,7 +44,8 @@ class State:
                 Epoch(int(saved["seed"]), int(saved["epoch"]), bool(saved["shuffle"]), lanes), int(saved["position"])
             )
             data = saved["size"], saved["data"]
-            if state.position < 0 or (lanes and min(astuple(lanes)) < 1):
+            overrun = state.position > int(saved["size"]) and not saved.get("sampler_ranks")  # Samplers may repeat.
+            if state.position < 0 or overrun or (lanes and min(astuple(lanes)) < 1):
                 raise ValueError("a count is out of range")
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"This state is damaged ({error!r}). Pass what `state_dict()` returned.") from None

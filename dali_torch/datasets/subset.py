@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -20,7 +21,7 @@ def as_ours(dataset: object) -> Dataset | None:
     """None for other people's datasets. A subclass that makes its own samples is one of those."""
     if type(dataset) is Subset:
         inner = as_ours(dataset.dataset)
-        return None if inner is None else _Part(inner, inner.ids_of(np.asarray(dataset.indices, np.int64)))
+        return None if inner is None else _Part(inner, dataset)
     if isinstance(dataset, Dataset) and not dataset.customised():
         return dataset
     return None
@@ -29,11 +30,28 @@ def as_ours(dataset: object) -> Dataset | None:
 class _Part(Dataset):
     """Ids are those of the whole. Indexes, which samplers give, count the part's samples."""
 
-    def __init__(self, whole: Dataset, ids: I64) -> None:
+    def __init__(self, whole: Dataset, subset: Subset[Any]) -> None:
         options = {name: getattr(whole, name) for name in ("shuffle", "seed", "rank", "world_size", "on_error")}
         super().__init__(**options)
-        self._whole, self._ids = whole, ids
-        self.size, self.remote_bytes = whole.size, whole.remote_bytes
+        self._whole, self._subset, self.remote_bytes = whole, subset, whole.remote_bytes
+        self._resolve()
+
+    def _resolve(self) -> None:
+        self._indices, self._whole_size = self._subset.indices, len(self._whole)
+        self._resolved = self._whole.ids_of(np.asarray(self._indices, np.int64))
+        self.__dict__.pop("_sorted", None)
+
+    @property
+    def _ids(self) -> I64:
+        """Users replace or extend `indices` between epochs, as in active learning."""
+        indices = self._subset.indices
+        if indices is not self._indices or (len(indices), len(self._whole)) != (len(self._resolved), self._whole_size):
+            self._resolve()
+        return self._resolved
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self._whole.size
 
     def epoch_size(self) -> int:
         return len(self._ids)
@@ -53,7 +71,7 @@ class _Part(Dataset):
         return xxhash.xxh3_64_hexdigest(self._whole.fingerprint().encode() + self._ids.tobytes())
 
     def changeable(self) -> list[object]:
-        return self._whole.changeable()
+        return [*self._whole.changeable(), self._ids]
 
     def remote_sizes(self, ids: I64) -> I64:
         return self._whole.remote_sizes(ids)

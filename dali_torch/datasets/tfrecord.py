@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,10 @@ from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import PICTURE_GRAIN, Reader, Request
 from dali_torch.datasets.records import Records
 from dali_torch.datasets.shards import open_shards
-from dali_torch.features import Image, flatten
+from dali_torch.errors import DataError
+from dali_torch.features import Image, Keyed, flatten
 from dali_torch.formats.example import Parser
+from dali_torch.formats.explain import list_keys
 from dali_torch.formats.infer import Survey, resolve, survey
 from dali_torch.jit import I64
 from dali_torch.storage.blocks import BlockCache, block_cache_limit
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from dali_torch.transforms.views import Views
 
 _SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
+_GLANCE_RECORDS = 8  # Saved states depend on it.
 _GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
 
 
@@ -55,8 +59,36 @@ class TFRecordDataset(Dataset):
         self.records = Records(open_shards(path, index_path, split), cache)
         self.size, self.block, self.remote_bytes = self.records.count, self.records.block, self.records.remote_bytes
         self.features = resolve(features, self._sample)
-        flatten(self.features)
+        flat = flatten(self.features)[0]
+        if features is not None:
+            self._check_keys([feature for feature in flat if isinstance(feature, Keyed) and _varies(feature)])
         self._fingerprint = ""
+
+    def _check_keys(self, features: list[Keyed]) -> None:
+        """A variable-length feature that a record lacks is an empty row, so reading never reveals a mistyped key."""
+        for most in (_GLANCE_RECORDS, _SURVEY_RECORDS):
+            if not features:
+                return
+            sample = survey(self._sample(most))
+            present = {(summary.key, summary.sequence) for summary in sample.summaries}
+            features = [each for each in features if (each.key, getattr(each, "sequence", False)) not in present]
+        keys = {key for key, _ in present}
+        for feature in features if keys else ():  # Reading says best what is wrong with records that are no Examples.
+            advice = list_keys(feature.key, keys)
+            if feature.key in keys:
+                stored = "a feature list: pass" if (feature.key, True) in present else "not a feature list: remove"
+                advice = f"{feature.key!r} is {stored} sequence=True."
+            if sample.records == self.size:
+                raise DataError(f"no record has {feature}. {advice}", self._name())
+            warnings.warn(
+                f"{self._name()}: none of the {sample.records} records sampled has {feature}, and those without it"
+                f" give empty rows. {advice}",
+                stacklevel=3,
+            )
+
+    def _name(self) -> str:
+        names = self.records.names
+        return f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}"
 
     def _sample(self, most: int = _SURVEY_RECORDS) -> list[bytes]:
         count = max(min(most, int(_SURVEY_BYTES / max(self.records.mean_size, 1))), 1)
@@ -69,7 +101,7 @@ class TFRecordDataset(Dataset):
     def fingerprint(self) -> str:
         if not self._fingerprint:
             digest = xxhash.xxh3_64(self.records.bounds.data)
-            for payload in self._sample(8):
+            for payload in self._sample(_GLANCE_RECORDS):
                 digest.update(payload)
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
@@ -87,8 +119,11 @@ class TFRecordDataset(Dataset):
         return _RecordReader(self, target)
 
     def __repr__(self) -> str:
-        names = self.records.names
-        return f"TFRecordDataset({self.size} records in {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)})"
+        return f"TFRecordDataset({self.size} records in {self._name()})"
+
+
+def _varies(feature: Keyed) -> bool:
+    return None in getattr(feature, "shape", ()) or getattr(feature, "sequence", False)
 
 
 class _RecordReader(Reader):

@@ -56,5 +56,9 @@ class Cursor:
         self._start, self._latest, self._era = place, None, self._era + 1
 
     def set_epoch(self, epoch: int) -> None:
-        if self.upcoming().epoch != epoch:
+        if self.upcoming().epoch == epoch:
+            return
+        if self._latest and self._latest.start.epoch == epoch:
+            self._start, self._latest = Place(epoch), None  # Should that pass go on, it still has its say.
+        else:
             self.move(Place(epoch))

@@ -7,7 +7,6 @@ however many workers there are.
 from __future__ import annotations
 
 import multiprocessing
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -25,7 +24,7 @@ from dali_torch.datasets.schedule import Schedule
 from dali_torch.errors import DataError
 from dali_torch.jit import I64, U64, Mask
 from dali_torch.loader.buffers import Placed, Slabs
-from dali_torch.loader.job import Job, Part, Task
+from dali_torch.loader.job import Job, Part, Setup, Task
 from dali_torch.loader.pool import Pool, Processes
 from dali_torch.loader.transfer import Transfer
 from dali_torch.ranks import core_share
@@ -143,7 +142,8 @@ class Engine:
         workers = fetchers = None
         if self.kind == "processes":
             self._job.reader.warm()
-            workers = Processes(self._job, self.workers, 2, context, settings.worker_init, overlapped=False)
+            setup = Setup(self.workers, settings.worker_init, self._dataset if settings.worker_init else None)
+            workers = Processes(self._job, self.workers, 2, context, setup, overlapped=False)
         # boto3 holds the GIL for long, which would slow the training loop.
         if staging and self.workers and not multiprocessing.current_process().daemon:
             count = 1 + self.workers // _WORKERS_PER_FETCHER
@@ -168,18 +168,19 @@ class Engine:
         while len(self._loads) <= self._depth and self._submit(following):
             pass
         load = self._loads.popleft()
-        futures: list[Future[Any]] = [load.assembled] if load.assembled else load.parts
-        deadline = self._timeout and time.monotonic() + self._timeout
-        for future in futures:
-            if deadline and not wait([future], deadline - time.monotonic()).done:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        if self._timeout:
+            self._wait([load.assembled] if load.assembled else load.parts)
         return load.assembled.result() if load.assembled else self._assembler(load)
+
+    def _wait(self, futures: list[Future[Any]]) -> None:
+        if wait(futures, self._timeout).not_done:
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
 
     def _restart(self, schedule: Schedule, step: int) -> None:
         running = [part for load in self._loads for part in load.parts if not part.cancel()]
         if self._ahead:
             self._ahead.cancel()
-        wait(running)  # They may still write to their slabs.
+        self._wait(running)  # They may still write to their slabs.
         while self._loads:
             load = self._loads.pop()
             if load.assembled and load.assembled.exception() is None:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
+from torch.utils.data._utils import worker
+
 from dali_torch.columns import map_columns, samples
 from dali_torch.datasets.reader import Loaded, Reader, Request
 from dali_torch.draws import Draws
@@ -33,6 +36,21 @@ class Task(NamedTuple):
 class Part(NamedTuple):
     loaded: Loaded
     seconds: Counter[str]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Readies a worker process. Users' `worker_init_fn`s and transforms ask torch's `get_worker_info` who they are."""
+
+    workers: int
+    worker_init: Callable[[int], None] | None
+    dataset: Any
+
+    def __call__(self, number: int) -> None:
+        seed = (torch.initial_seed() + number) % 2**63
+        worker._worker_info = worker.WorkerInfo(id=number, num_workers=self.workers, seed=seed, dataset=self.dataset)
+        if self.worker_init:
+            self.worker_init(number)
 
 
 @dataclass(frozen=True)

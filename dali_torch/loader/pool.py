@@ -21,6 +21,8 @@ from typing import Any
 
 import torch
 
+from dali_torch.storage.stop import Stop
+
 Job = Callable[[Any], Any]
 _Entry = tuple[Future[Any], Any, Sequence[Future[Any]]]
 _GRACE_SECONDS = 5
@@ -39,7 +41,7 @@ class Pool:
 
     def __init__(self, jobs: Sequence[Job], processes: Sequence[BaseProcess] = ()) -> None:
         self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
-        closing = threading.Event()
+        closing = Stop()
         threads = [
             threading.Thread(target=_run_tasks, args=(self._queue, job, closing), name="dali_torch", daemon=True)
             for job in jobs
@@ -55,7 +57,8 @@ class Pool:
         return future
 
 
-def _run_tasks(queue: SimpleQueue[_Entry | None], job: Job, closing: threading.Event) -> None:
+def _run_tasks(queue: SimpleQueue[_Entry | None], job: Job, closing: Stop) -> None:
+    closing.obey()
     while entry := queue.get():
         _run_task(job, *entry, closing.is_set())
         del entry  # An idle thread must not keep a batch alive.
@@ -76,7 +79,7 @@ def _run_task(job: Job, future: Future[Any], task: Any, after: Sequence[Future[A
 def _close(
     owner: int,
     queue: SimpleQueue[_Entry | None],
-    closing: threading.Event,
+    closing: Stop,
     threads: list[threading.Thread],
     processes: Sequence[BaseProcess],
 ) -> None:
@@ -165,7 +168,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.numel():
             return NotImplemented
-        data = value.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
+        # A lone element counts as contiguous whatever its stride, but cannot be viewed as bytes.
+        data = value.detach().contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
         return _tensor, (pickle.PickleBuffer(data.data), value.dtype, value.shape)
 
 
