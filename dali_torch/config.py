@@ -40,9 +40,10 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import io
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 import dali_torch as dt
 from dali_torch.datasets.base import Dataset
+from dali_torch.storage.errors import NotFound
+from dali_torch.storage.paths import Finder
 
 _SOURCES = {
     "tfrecord": "TFRecordDataset",
@@ -81,15 +84,19 @@ class Config:
     data: dict[str, Any]
     settings: Any
 
+    @property
+    def first(self) -> str:
+        """The name of the first section of `data`."""
+        if not self.data:
+            raise ConfigError(f"{self.path}: it has no section under the key 'data'. Add one, such as 'train'.")
+        return next(iter(self.data))
+
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), settings: type | None = None) -> Config:
     """Read a file, apply `key.sub=value` overrides, and check all of it. No dataset is opened."""
     path = os.fspath(path)
     with _at(path):
-        with open(os.path.expanduser(path), "rb") as file:  # Given bytes, YAML finds the encoding.
-            tree = OmegaConf.load(file)
-        if not isinstance(tree, DictConfig):
-            raise ConfigError("it must be a mapping, with the keys data and settings.")
+        tree = _read(path)
         given = tree.get("settings") or {}
         tree.settings = OmegaConf.merge(OmegaConf.structured(settings), given) if settings else given
         for override in overrides:
@@ -131,6 +138,18 @@ def _at(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}: it is nested too deeply, or holds itself.") from None
     except (ValueError, TypeError, yaml.YAMLError) as error:
         raise ConfigError(f"{place}: {error}") from (None if isinstance(error, ConfigError) else error)
+
+
+def _read(path: str) -> DictConfig:
+    file = Finder().get(path)
+    if file is None:
+        raise NotFound("there is no such config file. Check the path.", path)
+    stream = io.BytesIO(file.read())  # Given bytes, YAML finds the encoding.
+    stream.name = file.name
+    with suppress(OSError):  # How OmegaConf refuses a lone number.
+        if isinstance(tree := OmegaConf.load(stream), DictConfig):
+            return tree
+    raise ConfigError("it must be a mapping, with the keys data and settings.")
 
 
 def _override(tree: DictConfig, override: str, typed: bool) -> None:

@@ -1,0 +1,74 @@
+"""`dali-torch index`. Only --seek and image folders import torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from dali_torch.cli.console import BAD_DATA, Result, counted, listed
+from dali_torch.cli.output import inside, write
+from dali_torch.cli.parallel import Chunks, in_parallel
+from dali_torch.cli.sources import Pictures, find_source, total_size
+from dali_torch.datasets.index_cache import is_compressed
+from dali_torch.datasets.shards import open_shards
+from dali_torch.errors import DataError
+from dali_torch.formats.index import format_index
+from dali_torch.formats.tfrecord import scan
+from dali_torch.jit import U8
+from dali_torch.storage.files import File
+from dali_torch.storage.paths import Finder, to_uri
+
+
+def run(paths: list[str], out: str | None, seek: bool, keys: list[str] | None, split: str | None) -> Result:
+    source = find_source(Finder(), paths, split)
+    if isinstance(source, Pictures) and not seek:
+        raise ValueError(f"{source.root} is an image folder, which needs no index. Did you mean --seek, or pack?")
+    outcomes = [] if isinstance(source, Pictures) else _index_all(source, out)
+    problems = [outcome for outcome in outcomes if isinstance(outcome, DataError)]
+    done = [outcome for outcome in outcomes if isinstance(outcome, dict)]
+    facts: dict[str, Any] = {"files": done, "records": sum(each["records"] for each in done)}
+    lines = [f"Indexed {counted(facts['records'], 'record')} in {counted(len(done), 'file')}."] if outcomes else []
+    if compressed := sum(each["index"] is None for each in done):
+        lines.append(f"No .idx can address compressed data, so the cache has {counted(compressed, 'inflated file')}.")
+    if seek:
+        from dali_torch.cli.examine import examine
+        from dali_torch.transforms.decode import table_store
+
+        indexed = {each["file"] for each in done}
+        source = source if isinstance(source, Pictures) else [file for file in source if file.uri in indexed]
+        found = examine("Building seek tables", source, _build_table, keys)
+        problems += found.problems
+        facts |= {"seek_tables": found.pictures, "seek_cache_full": not table_store().writable}
+        lines.append(f"Seek tables serve {counted(found.pictures, 'picture')}. Any others are decoded whole.")
+        if facts["seek_cache_full"]:
+            lines.append("The cache is full or read-only. See DALI_TORCH_SEEK_CACHE_GB and DALI_TORCH_CACHE.")
+    return Result({**facts, "problems": listed(problems)}, [*map(str, problems), *lines], BAD_DATA if problems else 0)
+
+
+def _index_all(files: list[File], out: str | None) -> list[dict[str, Any] | DataError]:
+    targets = {file: f"{inside(to_uri(out), file.name) if out else file.uri}.idx" for file in files}
+    target, uses = Counter(targets.values()).most_common(1)[0] if files else ("", 0)
+    if uses > 1:
+        raise ValueError(f"{uses} files have one name, so each index would be {target}. Index one folder at a time.")
+
+    def work(file: File, chunks: Chunks) -> dict[str, Any] | DataError:
+        try:
+            if is_compressed(file):
+                return {"file": file.uri, "index": None, "records": len(open_shards(file.uri)[0].offsets) - 1}
+            bounds = scan(chunks(file), file.uri)
+        except DataError as error:
+            return error
+        write(targets[file], format_index(bounds))
+        return {"file": file.uri, "index": targets[file], "records": len(bounds) - 1}
+
+    return in_parallel("Indexing", work, files, total_size(files))
+
+
+def _build_table(picture: U8) -> bool:
+    """Asking for one pixel makes the table of just those pictures that the loader would ever cut."""
+    from dali_torch.transforms.decode import Encoded
+
+    part = Encoded([picture], "RGB").jpeg(0, np.array([0, 0, 1, 1]))
+    return part is not None and part[0] is not picture

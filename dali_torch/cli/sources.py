@@ -1,0 +1,60 @@
+"""What a path on the command line stands for: record files, or a folder of pictures."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dali_torch.cli.output import inside
+from dali_torch.datasets.pairing import find_data
+from dali_torch.storage import s3
+from dali_torch.storage.errors import NotFound
+from dali_torch.storage.files import File, local_file
+from dali_torch.storage.paths import Finder, to_uri
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """An image folder, with torchvision's numbering of its classes."""
+
+    root: str
+    classes: list[str]
+    files: list[File]
+    labels: list[int]
+
+
+def find_pictures(folder: str) -> Pictures:
+    from dali_torch.datasets.folder import IMG_EXTENSIONS, ImageFolder
+
+    root = inside(to_uri(folder), "")
+    if not root.startswith(s3.SCHEME):
+        dataset = ImageFolder(root)
+        return Pictures(root, dataset.classes, [_local(path) for path, _ in dataset.samples], dataset.targets)
+    files = Finder().find(f"{root}*/**", lambda name: name.lower().endswith(IMG_EXTENSIONS))
+    names = [file.uri.removeprefix(root).partition("/")[0] for file in files]
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    return Pictures(root, list(numbers), files, [numbers[name] for name in names])
+
+
+def find_source(finder: Finder, paths: list[str], split: str | None) -> list[File] | Pictures:
+    """A folder with no record files directly in it may be an image folder."""
+    try:
+        return list(dict.fromkeys(find_data(finder, paths, split)))
+    except NotFound:
+        uri = to_uri(paths[0])
+        if len(paths) == 1 and split is None and (uri.startswith(s3.SCHEME) or os.path.isdir(uri)):
+            with suppress(NotFound):
+                return find_pictures(uri)
+        raise
+
+
+def total_size(files: list[File]) -> int:
+    return sum(file.size for file in files)
+
+
+def _local(path: str) -> File:
+    try:
+        return local_file(path, os.stat(path))
+    except OSError:  # A broken link, which is reported with the other bad pictures.
+        return File(path, 1, "")
