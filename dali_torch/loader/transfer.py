@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import threading
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +15,37 @@ import torch
 from torch import Tensor
 
 from dali_torch.features import Items
-from dali_torch.transforms.finish import Program
+from dali_torch.transforms.finish import Program, Unfinished
+
+# The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
+LEAD = 4
+
+# torch caches device memory for each stream apart, so a new loader takes over the stream of one that has gone.
+_idle_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def map_tensors(
-    function: Callable[[Tensor], Any], value: Any, movable: Callable[[Any], Any] = lambda value: value
+    function: Callable[[Tensor], Any],
+    value: Any,
+    movable: Callable[[Any], Any] = _same,
+    unfinished: Callable[[Unfinished], Any] = _same,
 ) -> Any:
-    """Apply `function` to the tensors of any nested batch, and `movable` to other objects that have a `to` method."""
+    """Apply `function` to the tensors of any nested batch, and `movable` to other objects that have a `to` method.
+
+    `unfinished` gets each `Unfinished` after its tensors have been mapped.
+    """
 
     def walk(value: Any) -> Any:
         if isinstance(value, Tensor):
             return function(value)
         if isinstance(value, (str, bytes, Items, Program)):
             return value
+        if isinstance(value, Unfinished):
+            return unfinished(value._replace(column=walk(value.column)))
         if callable(getattr(value, "to", None)):  # It knows best: a PackedSequence keeps one tensor on the host.
             return movable(value)
         if isinstance(value, MutableMapping):
@@ -59,16 +80,33 @@ class Transfer:
         self.device = device
         self._pins = device.type == "cuda" or (pin and device.type == "cpu" and torch.cuda.is_available())
         self._stream: Any = None
+        self._sending = threading.Lock()  # A `DeviceDecoder` needs the stream to itself.
+        self._received: deque[Any] = deque()
 
     @property
     def needed(self) -> bool:
         return self._pins or self.device.type != "cpu"
 
     def _pinned(self, tensor: Tensor) -> Tensor:
+        if not (self._pins and tensor.is_cpu and tensor.layout is torch.strided):
+            return tensor
+        # Pinning keeps strides: it fails on an expanded tensor, and one with gaps would be copied from pageable memory.
+        dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
         # torch's allocator does not hand pinned memory out again until the copies from it have ended.
-        return tensor.pin_memory() if self._pins and tensor.is_cpu and tensor.layout is torch.strided else tensor
+        return (tensor if dense else tensor.clone()).pin_memory()
+
+    def _copy_stream(self) -> Any:
+        if self._stream is None:
+            idle = _idle_streams[self.device]
+            try:
+                self._stream = idle.pop()
+            except IndexError:
+                self._stream = torch.cuda.Stream(self.device)
+            weakref.finalize(self, idle.append, self._stream)
+        return self._stream
 
     def send(self, batch: Any) -> Sent:
+        """On CUDA, a column's `Source` runs here as well, so that decoding overlaps with training."""
         if self.device.type != "cuda":
             return Sent(map_tensors(lambda tensor: self._pinned(tensor).to(self.device), batch), [], None)
         copies = []
@@ -79,17 +117,35 @@ class Transfer:
             copies.append(self._pinned(tensor).to(self.device, non_blocking=True))
             return copies[-1]
 
-        with torch.cuda.device(self.device):  # The current device is per thread, and pinning opens a context on it.
-            self._stream = self._stream or torch.cuda.Stream(self.device)
-            with torch.cuda.stream(self._stream):
-                return Sent(map_tensors(start, batch), copies, self._stream.record_event())
+        def pictures(leaf: Unfinished) -> Unfinished:
+            if leaf.program.source is None:
+                return leaf
+            copies.append(leaf.program.source(leaf.column, self.device))
+            return leaf._replace(column=copies[-1], program=dataclasses.replace(leaf.program, source=None))
+
+        # The current device is per thread, and pinning opens a context on it.
+        with self._sending, torch.cuda.device(self.device), torch.cuda.stream(self._copy_stream()):
+            return Sent(map_tensors(start, batch, unfinished=pictures), copies, self._stream.record_event())
 
     def receive(self, sent: Sent) -> Any:
         if sent.done is not None:
             stream = torch.cuda.current_stream(self.device)
-            stream.wait_event(sent.done)
-            for tensor in sent.copies:
-                tensor.record_stream(stream)  # Else its memory could take the next copy while `stream` still reads it.
+            self._keep_pace(stream)
+            self._wait(sent, stream)
+            self._hold(sent, stream)
         if self.device.type == "cpu":
             return sent.batch
         return map_tensors(lambda tensor: tensor.to(self.device), sent.batch, lambda value: value.to(self.device))
+
+    def _keep_pace(self, stream: Any) -> None:
+        self._received.append(stream.record_event(torch.cuda.Event(blocking=True)))
+        if len(self._received) > LEAD:
+            self._received.popleft().synchronize()
+
+    def _wait(self, sent: Sent, stream: Any) -> None:
+        stream.wait_event(sent.done)
+
+    def _hold(self, sent: Sent, stream: Any) -> None:
+        """Without this, a freed tensor's memory could take the next copy while `stream` has yet to read it."""
+        for tensor in sent.copies:
+            tensor.record_stream(stream)

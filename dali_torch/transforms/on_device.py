@@ -31,7 +31,7 @@ from dali_torch.transforms.render import render
 from dali_torch.transforms.window import FILTER, FULL, SPAN, START, Filter, Window
 
 LARGEST_CUT = 1 << 22  # Pixels. The host takes larger crops, since the device's allocator would keep their memory.
-GROUP_PIXELS = 1 << 24  # Pictures are decoded and resized in groups, which bounds the device's working memory.
+GROUP_PIXELS = 1 << 23  # Pictures are decoded and resized in groups, which bounds the device's working memory.
 
 # nvJPEG and libjpeg agree on what these mean.
 _PLAIN = {("Gray", "Gray"), ("YCbCr", "444"), ("YCbCr", "422"), ("YCbCr", "420")}
@@ -159,12 +159,17 @@ def _fenced(decode: Decode, jpegs: list[bytes], device: torch.device) -> list[Te
     It may also read its input after the call returns. So the current stream is drained before and after.
     """
     encoded = [torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) for jpeg in jpegs]
-    drain = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else lambda: None
-    drain()
-    try:
+    if device.type != "cuda":
         return decode(encoded)
-    finally:
-        drain()
+    stream = torch.cuda.current_stream(device)
+    stream.synchronize()
+    try:
+        images = decode(encoded)
+    except RuntimeError:
+        torch.cuda.synchronize(device)  # Its own stream may still be writing to the outputs that it has dropped.
+        raise
+    stream.synchronize()
+    return images
 
 
 _COLOURS = {"RGB": "RGB", "L": "GRAY"}

@@ -32,5 +32,5 @@ def run(op: Op, images: Tensor, draws: Draws) -> Tensor:
 
 def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Put host parameters on a device. A copy from pageable memory would wait for the stream, so CUDA's is pinned."""
-    tensor = torch.as_tensor(np.ascontiguousarray(values), dtype=dtype)
+    tensor = torch.as_tensor(np.ascontiguousarray(values), dtype=dtype, device="cpu")
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,0 +1,66 @@
+"""Every batched operation on the device against the same on the CPU, with the same draws and no host sync."""
+
+import pytest
+import torch
+from torchvision.transforms import InterpolationMode, v2
+
+from dali_torch.transforms.geometry import frame_op
+from dali_torch.transforms.kind import Kind
+from dali_torch.transforms.known import batched
+from dali_torch.transforms.op import run
+from dali_torch.transforms.tone import tone_of
+from tests.gpu.probes import no_host_sync
+from tests.transforms.cases import CASES, draws_for, name_of, pictures
+
+pytestmark = pytest.mark.gpu
+
+COUNT = 48
+FRAMES = [
+    v2.RandomHorizontalFlip(),
+    v2.RandomVerticalFlip(),
+    v2.CenterCrop((25, 12)),
+    v2.Pad(3, padding_mode="reflect"),
+    v2.RandomCrop(20, padding=4, fill=1),
+    v2.Resize(9),
+    v2.Resize((40, 33), InterpolationMode.BICUBIC),
+    v2.RandomResizedCrop(16),
+]
+TONES = [
+    (v2.ToDtype(torch.float32, scale=True), Kind.UINT8),
+    (v2.ToDtype(torch.float16, scale=True), Kind.UINT8),
+    (v2.ToDtype(torch.bfloat16, scale=True), Kind.UINT8),
+    (v2.Normalize((0.5, 0.4, 0.3), (0.2, 0.3, 0.25)), Kind.FLOAT),
+]
+
+
+def both(op, kind, device):
+    """(result on the device, result on the CPU), for each memory format."""
+    for layout in (torch.contiguous_format, torch.channels_last):
+        images = pictures(kind, COUNT).contiguous(memory_format=layout)
+        there = images.to(device, copy=True)
+        with no_host_sync(device):
+            there = run(op, there, draws_for(COUNT))
+        assert there.device == device
+        yield there.cpu(), run(op, images, draws_for(COUNT))
+
+
+@pytest.mark.parametrize(("transform", "kind"), CASES, ids=name_of)
+def test_augmentations(device, transform, kind):
+    for ours, expected in both(batched(transform, kind, 3), kind, device):
+        assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+        close = (ours.float() - expected.float()).abs() <= (2 / 255 if kind is Kind.FLOAT else 2)
+        # A rounding that goes the other way can pick another pixel, or cross a threshold.
+        assert close.float().mean() > 0.995 and close.float().mean((1, 2, 3)).min() > 0.9
+
+
+@pytest.mark.parametrize("kind", Kind, ids=name_of)
+@pytest.mark.parametrize("transform", FRAMES, ids=name_of)
+def test_frames(device, transform, kind):
+    for ours, expected in both(frame_op(transform, kind), kind, device):
+        torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(("transform", "kind"), TONES, ids=name_of)
+def test_tones(device, transform, kind):
+    for ours, expected in both(tone_of(transform, kind, pictures(kind, 1).dtype), kind, device):
+        torch.testing.assert_close(ours, expected)
