@@ -143,6 +143,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
         if ours is not None:
             object.__setattr__(self, "dataset", dataset)
+            if "__pl_saved_kwargs" in vars(self):  # Lightning has noted the stand-in, to rebuild this loader from.
+                vars(self)["__dataset"] = dataset if self._sampled else ours
+                vars(self)["__pl_saved_kwargs"].update({"shuffle": self.shuffle} if self._sampled else {})
             self.num_workers = core_share() if num_workers is None else num_workers
             collate = None if self.collate_fn is default_collate else self.collate_fn
             settings = Settings(
