@@ -49,7 +49,7 @@ from typing import Any
 import torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 import dali_torch as dt
 from dali_torch.datasets.base import Dataset
@@ -131,6 +131,8 @@ def _at(place: str) -> Iterator[None]:
     """Say where in the config a mistake is."""
     try:
         yield
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{place}: {error.full_key} has no value. Give it one, as {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
         key = f"{error.full_key}: " if error.full_key else ""
         raise ConfigError(f"{place}: {key}{str(error).splitlines()[0]}") from None

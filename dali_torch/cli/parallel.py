@@ -14,7 +14,8 @@ from dali_torch.storage.files import File
 THREADS = min((os.cpu_count() or 1) + 2, 16)  # Each holds a few chunks.
 
 Chunks = Callable[[File], Iterator[bytes]]
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def in_parallel(
