@@ -1,6 +1,7 @@
 """The loader over an S3 server. Every record holds its own number, so each sample is checked against its id."""
 
 import gc
+import io
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice, pairwise, product
 
 import numpy as np
+import PIL.Image
 import psutil
 import pytest
 import torch
@@ -124,6 +126,26 @@ def test_workers_and_the_cache_do_not_change_the_output(remote, short_loads, tmp
         assert epoch(opened(f"{remote}/small", cache_dir=cache_dir), shuffle=True, num_workers=workers) == expected
 
 
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_worker_processes_decode_staged_pictures(bucket, tmp_path, context):
+    pictures = np.random.default_rng(0).integers(256, size=(150, 16, 16, 3), dtype=np.uint8)
+
+    def record(pixels):
+        PIL.Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG")
+        return example(image=stream.getvalue())
+
+    uri = bucket.put("pictures", write_records(tmp_path / "pictures", map(record, pictures)).read_bytes())
+    dataset, seen = dt.TFRecordDataset(uri, features=(dt.Image("image"),)), []
+    with dt.DataLoader(
+        dataset, 16, True, num_workers=1 + (context == "fork"), multiprocessing_context=context
+    ) as loader:
+        for (images,), info in loader.with_info():
+            assert np.array_equal(images.permute(0, 2, 3, 1), pictures[info.ids.numpy()])
+            seen += info.ids.tolist()
+        assert "processes" in loader.stats()["workers"]
+    assert sorted(seen) == list(range(len(pictures)))
+
+
 @pytest.mark.parametrize("fault", TRANSIENT_FAULTS)
 def test_faults_do_not_change_the_output(remote, proxy, short_loads, monkeypatch, fault):
     dataset = opened(f"{remote}/small")
@@ -138,7 +160,7 @@ def test_faults_do_not_change_the_output(remote, proxy, short_loads, monkeypatch
 def test_credentials_that_expire_in_mid_epoch_are_read_again(remote, proxy, short_loads, monkeypatch, tmp_path):
     def log_in(token):
         keys = f"aws_access_key_id=testing\naws_secret_access_key={SECRET_KEY}\n"
-        (tmp_path / "credentials").write_text(f"[default]\n{keys}" + f"aws_session_token={token}\n" * bool(token))
+        (tmp_path / "credentials").write_text(f"[default]\n{keys}aws_session_token={token}\n")
 
     if os.environ.get("DALI_TORCH_TEST_S3"):
         pytest.skip("only moto takes any session token")

@@ -3,8 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import dali_torch as dt
+from dali_torch.storage.local import read_buffer
 from dali_torch.storage.scratch import PrivateMemory, Scratch
 from dali_torch.storage.shared import SharedMemory
+from tests.records import example, write_records
 
 
 @pytest.fixture(params=[PrivateMemory, SharedMemory])
@@ -30,3 +33,12 @@ def test_an_outliers_memory_is_dropped(scratch):
     large = weakref.ref(scratch.memory)
     assert len(scratch.take(1 << 20)) == 1 << 20
     assert large() is None
+
+
+def test_a_loader_reads_large_records_into_one_buffer(tmp_path):
+    blobs = [bytes([number]) * (3 << 20) for number in range(8)]
+    path = write_records(tmp_path / "large", (example(blob=blob) for blob in blobs))
+    loader = dt.DataLoader(dt.TFRecordDataset(path, features=(dt.Bytes("blob"),)), 2, num_workers=0)
+    batches, memories = zip(*((batch, read_buffer.memory) for (batch,) in loader), strict=True)
+    assert [blob for batch in batches for blob in batch] == blobs
+    assert len(set(memories)) == 1
