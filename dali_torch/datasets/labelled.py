@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ class Labelled(Dataset):
 class LabelledReader(Reader):
     def __init__(self, dataset: Labelled, labels: Sequence[Any], size: tuple[int, int] | None, target: Target) -> None:
         self.size, self.replaces, self._target = dataset.size, dataset.on_error == "replace", target
+        if size and dataset.target_transform:
+            # Users' code may put this reader in a worker process, which would send all the pictures with each batch.
+            target = replace(target, alone=False)
         self.views = Views({0: dataset.transform}, "RGB", size, target)
         self._relabel = [dataset.target_transform] if dataset.target_transform else []
         # Users replace labels with soft ones, names and more. Plain integers are the case worth an array.

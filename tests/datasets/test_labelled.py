@@ -93,6 +93,14 @@ def test_cifar_in_threads_equals_cifar_in_the_callers_thread(tmp_path):
         assert_same(*(list(dt.DataLoader(data, batch, True, seed=0, num_workers=workers)) for workers in (3, 0)))
 
 
+def test_workers_never_send_all_of_cifar_to_the_device(tmp_path, monkeypatch):
+    data = cifar(tmp_path, 90, NORMALISED)
+    data.target_transform = int
+    monkeypatch.setattr("dali_torch.transforms.views._Resident.__call__", lambda *_: pytest.fail("All were sent."))
+    batches = list(dt.DataLoader(data, 45, num_workers=2, device="meta"))
+    assert [(images.shape, images.dtype) for images, _ in batches] == [((45, 3, 24, 24), torch.float32)] * 2
+
+
 def test_a_subset_of_data_that_has_shrunk_is_refused(tmp_path):
     data = cifar(tmp_path, 20)
     loader = dt.DataLoader(Subset(data, [1, 19]), 2)
