@@ -178,7 +178,7 @@ _COLOURS = {"RGB": "RGB", "L": "GRAY"}
 def _torchcodec(device: torch.device, mode: str) -> Decode:
     from torchcodec.decoders import decode_jpeg
 
-    return partial(decode_jpeg, mode=_COLOURS[mode], device=device)  # type: ignore[return-value]
+    return partial(decode_jpeg, mode=_COLOURS[mode], device=device)  # type: ignore[arg-type, return-value]
 
 
 def _torchvision(device: torch.device, mode: str) -> Decode:

@@ -23,6 +23,7 @@ NEAREST = T.InterpolationMode.NEAREST
 FRAMES = {
     "train": CROP.transforms[:2],
     "validation": [T.Resize(30, T.InterpolationMode.BICUBIC), T.CenterCrop((16, 22))],
+    "rows first": [T.RandomResizedCrop((12, 60), interpolation=T.InterpolationMode.BICUBIC)],
     "nearest": [T.Resize((40, 40), NEAREST), T.RandomCrop(9)],
     "nearest crop": [T.RandomResizedCrop(20, interpolation=NEAREST)],
     "no resize": [T.RandomCrop(40, padding=30, fill=90), T.RandomVerticalFlip()],
