@@ -159,9 +159,8 @@ class Engine:
 
     def get(self, schedule: Schedule, step: int, following: Schedule | None) -> Steps:
         """Steps from `step` on. Once the schedule is all in flight, prefetch goes on with `following`."""
-        if self._loads:
-            expected = self._loads[0].schedule, self._loads[0].step
-        if (expected if self._loads else self._next) != (schedule, step):
+        expected = (self._loads[0].schedule, self._loads[0].step) if self._loads else self._next
+        if expected != (schedule, step):
             self._restart(schedule, step)
         if self._ahead:
             self._ahead.release(schedule.bound(step))

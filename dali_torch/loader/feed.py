@@ -8,8 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from dali_torch.datasets.base import Dataset, snapshot
@@ -17,7 +19,7 @@ from dali_torch.datasets.reader import Replacements
 from dali_torch.datasets.schedule import Dealt, Schedule
 from dali_torch.loader.cursor import Cursor, Place
 from dali_torch.loader.delivery import Delivery
-from dali_torch.loader.engine import Engine, Settings
+from dali_torch.loader.engine import Engine, Settings, Steps
 from dali_torch.loader.samplers import legs
 from dali_torch.sampling import Deal, Epoch
 from dali_torch.storage.readahead import budget
@@ -90,11 +92,10 @@ class Feed:
         if self._persistent is False:
             following = None
         # Workers hold a copy of the dataset, so they are replaced if the user has changed it.
-        if self._built_for != (wanted := (os.getpid(), target, snapshot(*dataset.changeable()))):
+        if self._engine and self._built_for != self._signature(self._engine, target):
             self.close()
-            self._built_for = wanted
 
-        current, counts, transfer = self._cursor.begin(start, layout.world_size), self.counts, delivery.transfer
+        current, counts = self._cursor.begin(start, layout.world_size), self.counts
         replacements = Replacements(len(dataset) // layout.world_size)
         keep, self._passes = False, self._passes + 1
         number = self._passes
@@ -103,32 +104,15 @@ class Feed:
                 step = 0
                 while step < schedule.steps:
                     keep, began = False, time.perf_counter()
-                    if self._engine is None:
-                        self._engine = Engine(dataset, target, transfer, self._settings, schedule.bound(1))
-                        self.workers = self._engine.description
-                    steps = self._engine.get(schedule, step, following)
-                    counts["wait"] += time.perf_counter() - began  # type: ignore[assignment]
+                    steps = self._started(target, delivery, schedule).get(schedule, step, following)
                     counts.update(steps.seconds, replaced=len(steps.replaced))
+                    counts["wait"] += time.perf_counter() - began  # type: ignore[assignment]
                     replacements.report(steps.replaced)
-                    for first, last in zip(steps.bounds, steps.bounds[1:], strict=False):
-                        began = time.perf_counter()
-                        batch = (
-                            transfer.receive(steps.batches.popleft()) if transfer.needed else steps.batches.popleft()
-                        )
-                        if self._settings.collate is None:
-                            batch = finish(batch, target)
-                        batch = delivery.last_touch(batch, int(steps.keys[first]))
-                        if with_info:
-                            batch = (
-                                batch,
-                                Info(*(upload(rows[first:last], target.device) for rows in (steps.ids, steps.valid))),
-                            )
+                    for first, last in pairwise(steps.bounds):
+                        batch = self._deliver(steps, slice(first, last), target, delivery, with_info)
                         step += 1
                         current.steps, current.position = current.steps + 1, schedule.reached(step)
                         self._cursor.record(current)
-                        counts["batches"] += 1
-                        counts["samples"] += last - first
-                        counts["deliver"] += time.perf_counter() - began  # type: ignore[assignment]
                         # Some frameworks stop at the last batch without asking for another: that is no break.
                         keep = bool(self._persistent) or (step == schedule.steps and following is not None)
                         yield batch
@@ -141,6 +125,36 @@ class Feed:
         finally:
             if not keep:
                 self.close()
+
+    def _signature(self, engine: Engine, target: Target) -> object:
+        parts = self.dataset.changeable()
+        if engine.kind == "threads" and target.on_host:
+            # These read the user's own array of pictures. Hashing it would be a large part of an epoch.
+            parts = [
+                id(part) if isinstance(part, np.ndarray) and part.ndim == 4 and part.flags.carray else part
+                for part in parts
+            ]
+        return os.getpid(), target, snapshot(*parts)
+
+    def _started(self, target: Target, delivery: Delivery, schedule: Schedule) -> Engine:
+        if self._engine is None:
+            self._engine = Engine(self.dataset, target, delivery.transfer, self._settings, schedule.bound(1))
+            self._built_for, self.workers = self._signature(self._engine, target), self._engine.description
+        return self._engine
+
+    def _deliver(self, steps: Steps, rows: slice, target: Target, delivery: Delivery, with_info: bool) -> Any:
+        began, batch = time.perf_counter(), steps.batches.popleft()
+        if delivery.transfer.needed:
+            batch = delivery.transfer.receive(batch)
+        if self._settings.collate is None:
+            batch = finish(batch, target)
+        batch = delivery.last_touch(batch, int(steps.keys[rows.start]))
+        if with_info:
+            batch = batch, Info(upload(steps.ids[rows], target.device), upload(steps.valid[rows], target.device))
+        self.counts["batches"] += 1
+        self.counts["samples"] += rows.stop - rows.start
+        self.counts["deliver"] += time.perf_counter() - began  # type: ignore[assignment]
+        return batch
 
 
 class Batches(Iterator[Any]):
