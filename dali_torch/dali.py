@@ -75,7 +75,7 @@ class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
         last_batch_policy: LastBatchPolicy | None = None,
         prepare_first_batch: bool = True,
     ) -> None:
-        self.loaders = list(pipelines) if isinstance(pipelines, (list, tuple)) else [pipelines]
+        self.loaders: list[DataLoader] = list(pipelines) if isinstance(pipelines, Sequence) else [pipelines]
         if not self.loaders or not all(isinstance(loader, DataLoader) for loader in self.loaders):
             raise TypeError(f"pipelines must be a dali_torch DataLoader, or a list of them, not {pipelines!r}.")
         if isinstance(output_map, str) or len(set(output_map)) != len(output_map):

@@ -77,9 +77,15 @@ def test_resume(seen, name):
         assert 0 < len(resumed[0]) < len(resumed[1])
 
 
-@pytest.mark.parametrize("kind", ["split", "pad", "objects split", "objects pad", "torch True", "torch False"])
+@pytest.mark.parametrize("kind", ["split", "pad", "objects split", "objects pad", "torch True"])
 def test_gather_for_metrics(seen, kind):
     assert [sorted(flat(steps)) for steps in seen[f"gather {kind}"]] == [ALL, ALL]
+
+
+def test_accelerate_shards_torchs_loader_once(seen):
+    steps = seen["gather torch False"][0]
+    assert sorted(flat(steps)[: len(ALL)]) == ALL  # It fills the last batch of any iterable dataset.
+    assert len(steps) == 4
 
 
 def test_accumulation_ends_with_the_epoch(seen):

@@ -56,4 +56,4 @@ def shared(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last:
     size = rows * math.prod(shape) * dtype.itemsize
     if size <= _SMALL_BYTES or channels_last:
         return private(rows, shape, dtype, channels_last)
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size), 0, (rows, *shape))
+    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size)).view(rows, *shape)

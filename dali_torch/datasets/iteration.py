@@ -26,6 +26,7 @@ from dali_torch.datasets.handover import Whole, as_collated, shared
 from dali_torch.datasets.reader import Reader, Replacements, Request
 from dali_torch.datasets.schedule import Dealt
 from dali_torch.datasets.state import State
+from dali_torch.draws import hash_of
 from dali_torch.jit import I64
 from dali_torch.ranks import placement
 from dali_torch.sampling import Deal, Epoch
@@ -39,41 +40,53 @@ if TYPE_CHECKING:
     from dali_torch.datasets.base import Dataset
 
 _MAX_WORKERS = 500
+_PASSES = 8
 _PEEK_STEPS = 4  # More steps than a worker prefetches when the caller takes one.
 
 
 class PassCounter:
     """Gives all workers of one pass over a dataset the same epoch, though each has its own copy of the dataset.
 
-    Each worker counts its own passes, in shared memory. Worker 0 writes down the epoch of the pass after.
+    The first worker to begin a pass writes its epoch down for the others, in shared memory. Worker 0 writes down the
+    epoch of the pass after. Workers of other passes, late or killed, cannot put them out of step.
     """
 
     def __init__(self) -> None:
-        # The epochs of even and odd passes, the number of `set_epoch` calls, and each worker's passes.
-        self.__setstate__({"_cells": torch.zeros(3 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
+        # Row 0: the next epoch, and the number of `set_epoch` calls. Each other row is a recent pass: its key, epoch
+        # and stamp, and the stamp that each worker last took from it.
+        self.__setstate__({"_cells": torch.zeros(1 + _PASSES, 3 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
 
     def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
-        self._cells = state["_cells"]  # A deep copy's are private.
+        self._cells, self._begun = state["_cells"], 0  # A deep copy's cells are private.
         with suppress(RuntimeError):  # Only torch's workers need /dev/shm.
             self._cells.share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
-        self._cells[:2] = epoch
-        self._cells[2] += 1
+        self._cells[0, 0] = epoch
+        self._cells[0, 1] += 1
 
-    def begin(self, worker: int, workers: int) -> tuple[int, tuple[int, int]]:
+    def begin(self) -> tuple[int, int]:
         """The epoch of a new pass, and a ticket for `follow_with`."""
-        if workers > _MAX_WORKERS:
-            raise ValueError(f"{workers} workers are over the limit of {_MAX_WORKERS}.")
-        if get_worker_info() and not self._cells.is_shared():
+        info, cells = get_worker_info(), self._cells.numpy()
+        if info is None:
+            return int(cells[0, 0]), int(cells[0, 1])
+        if info.num_workers > _MAX_WORKERS:
+            raise ValueError(f"{info.num_workers} workers are over the limit of {_MAX_WORKERS}.")
+        if not self._cells.is_shared():
             raise RuntimeError("torch's workers need room in /dev/shm. Enlarge it, or use dali_torch's DataLoader.")
-        count = int(self._cells[3 + worker])
-        self._cells[3 + worker :: workers] = count + 1  # Also for the extra workers that a later pass may have.
-        return int(self._cells[count % 2]), (1 - count % 2, int(self._cells[2]))
+        self._begun += 1
+        key = (hash_of(info.seed - info.id, info.num_workers) >> 2) + self._begun
+        row = cells[1 + key % _PASSES]
+        if row[0] != key or row[3 + info.id] == row[2]:  # A script that seeds torch each epoch repeats a key.
+            epoch, calls = cells[0, :2].tolist()
+            row[1:3] = epoch, hash_of(key, epoch, calls) >> 1
+            row[0] = key
+        row[3 + info.id] = row[2]
+        return int(row[1]), int(cells[0, 1])
 
-    def follow_with(self, epoch: int, ticket: tuple[int, int]) -> None:
-        if self._cells[2] == ticket[1]:
-            self._cells[ticket[0]] = epoch
+    def follow_with(self, epoch: int, ticket: int) -> None:
+        if self._cells[0, 1] == ticket:
+            self._cells[0, 0] = epoch
 
 
 def _placement(dataset: Dataset) -> tuple[int, int]:
@@ -104,7 +117,7 @@ class SampleIterator(Iterator[Any]):
         seed = dataset.seed
         if seed is None:
             seed = 0 if not self._alone else info.seed - info.id if info else draw_seed()
-        number, self._ticket = dataset.passes.begin(self._worker, self._workers)
+        number, self._ticket = dataset.passes.begin()
         self._memory = budget() // self._workers
         lanes = dataset.lanes(dataset.shuffle, self._world_size, self._memory)
         self._epoch, self._yielded = Epoch(seed, number, dataset.shuffle, lanes), 0
@@ -147,10 +160,10 @@ class SampleIterator(Iterator[Any]):
             )
         self._batching, self._counts_after = [batch_size, last_batch], 0 if self._alone else _PEEK_STEPS * batch_size
         deal = Deal(len(self._dataset), 0, batch_size, self._rank, self._world_size, last_batch)
-        share = _Share(self._dataset, self._epoch, deal, self._worker, self._workers, self._memory)
+        self._share = _Share(self._dataset, self._epoch, deal, self._worker, self._workers, self._memory)
         if fetch and fetch.plain:
-            return share.batches(self._yielded, fetch.sent)
-        return share.samples(self._yielded, by_step=fetch is not None)
+            return self._share.batches(self._yielded, fetch.sent)
+        return self._share.samples(self._yielded, by_step=fetch is not None)
 
     def __next__(self) -> Any:
         count = 1
@@ -165,7 +178,7 @@ class SampleIterator(Iterator[Any]):
             if isinstance(step, Whole):
                 count, size, step = size, 1, [step]
             # torch ends a batch early only when the worker is done, and the step before the last may be short too.
-            if fetch and (fetch.plain or not fetch.drop_last):
+            if fetch and (fetch.plain or self._yielded + size < self._share.count):
                 del fetch.placeholders[size:]
             self._waiting = step[::-1]
         if self._yielded <= self._counts_after < self._yielded + count:
@@ -181,7 +194,7 @@ class _Share:
         self._dataset, self._schedule, self._deal = dataset, Dealt(dataset, epoch, deal), deal
         self._worker, self._workers, self._memory = worker, workers, memory
         lengths = [self._length(other) for other in range(worker + 1)]
-        self._count, self._base = lengths[-1], sum(lengths[:-1])
+        self.count, self._base = lengths[-1], sum(lengths[:-1])
 
     def _length(self, worker: int) -> int:
         deal, steps = self._deal, range(worker, self._deal.steps, self._workers)
@@ -199,14 +212,15 @@ class _Share:
 
     def _bound(self, steps: int) -> int:
         """Samples in this worker's first `steps` steps. With several workers, only the last of each can be short."""
-        return self._deal.bound(steps) if self._workers == 1 else min(steps * self._deal.batch_size, self._count)
+        return self._deal.bound(steps) if self._workers == 1 else min(steps * self._deal.batch_size, self.count)
 
     def batches(self, start: int, sent: bool) -> Iterator[tuple[int, Whole]]:
         """The size and batch of each step."""
         reader = self._dataset.reader(Target())
         for bounds, batch in self._loads(reader, start, reader.uniform, shared if sent else private):
-            for (first, last), part in zip(pairwise(bounds), split(batch, bounds), strict=True):
-                yield last - first, Whole(as_collated(finish(part, Target()), sent))
+            # All are finished first: sending one may move their common memory, in another thread.
+            parts = [Whole(as_collated(finish(part, Target()), sent)) for part in split(batch, bounds)]
+            yield from zip(np.diff(bounds).tolist(), parts, strict=True)
 
     def samples(self, start: int, by_step: bool) -> Iterator[tuple[int, list[Any]]]:
         """The size and samples of each step, or of any runs of them."""
@@ -224,7 +238,7 @@ class _Share:
             if self._dataset.remote_bytes:
                 staging, stop = SharedMemory(), Stop()
                 pool = stack.enter_context(ThreadPoolExecutor(FETCH_THREADS, initializer=stop.obey))
-                fetch, ends = Fetcher(staging), (self._base + start, self._base + self._count)
+                fetch, ends = Fetcher(staging), (self._base + start, self._base + self.count)
                 ahead = ReadAhead(
                     self._dataset, self._schedule.window, *ends, self._memory, lambda task: pool.submit(fetch, task)
                 )

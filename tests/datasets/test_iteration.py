@@ -57,6 +57,24 @@ def test_workers_agree_on_a_drawn_seed(path):
     assert sorted(flat(ids(DataLoader(numbered(path, shuffle=True), 4, num_workers=2)))) == list(range(25))
 
 
+def test_a_worker_that_dies_at_its_start_leaves_the_next_epoch_whole(path):
+    def fail(worker):
+        if worker == 1:
+            raise OSError("no start")
+
+    data = numbered(path, shuffle=True, seed=2)
+    with pytest.raises(OSError, match="no start"):
+        ids(DataLoader(data, 4, num_workers=2, worker_init_fn=fail))
+    assert sorted(flat(ids(DataLoader(data, 4, num_workers=2)))) == list(range(25))
+
+
+def test_epochs_advance_when_torch_is_seeded_alike(path):
+    data, epochs = numbered(path, shuffle=True, seed=2), []
+    for _ in range(3):
+        epochs.append(ids(DataLoader(data, 4, num_workers=2, generator=torch.Generator().manual_seed(0))))
+    assert epochs == our_epochs(data, 3, batch_size=4)
+
+
 def test_unbatched_and_wrapped(path):
     class Doubled(IterableDataset):
         def __iter__(self):
@@ -115,7 +133,7 @@ def test_stateful_loader_resumes(path, workers, collate_fn):
         return stateful.StatefulDataLoader(data, batch_size, num_workers=workers, collate_fn=collate_fn)
 
     expected = our_epochs(make().dataset, 3, batch_size=4)
-    for taken in (1, 3, 4):
+    for taken in (4, 3, 1):
         loader, resumed = make(), make()
         assert ids(loader) == expected[0]
         before = ids(islice(loader, taken))
