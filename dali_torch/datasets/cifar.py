@@ -15,7 +15,7 @@ from dali_torch.transforms.decode import Decoded
 from dali_torch.transforms.each import Transform
 from dali_torch.transforms.finish import Target
 
-_GRAIN_PIXELS = 512 * 32 * 32
+_GRAIN_PIXELS = 2048 * 32 * 32
 
 
 class CIFAR10(Labelled):

@@ -20,11 +20,12 @@ from dali_torch.transforms.vector import (
     load_bytes,
     load_ints,
     multiply_add,
+    pack_rgb,
     splat,
     store_bytes,
     stream_channel,
 )
-from dali_torch.transforms.window import EARLY, SIZE, SPAN, START, blends, one_axis, pick, tap_count, taps
+from dali_torch.transforms.window import EARLY, FLIP, SIZE, SPAN, START, blends, one_axis, pick, tap_count, taps
 
 # A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
 TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
@@ -119,10 +120,30 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels:
     starts = np.empty(len(columns), np.int64)
     for pixel in range(len(columns)):
         starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
+    # Pixels [first, last) are neighbours in an RGB source, as all but the padding are in a crop. They go 16 at a time.
+    width = len(starts)
+    first = last = width // 2
+    step = -3 if window[1, FLIP] else 3
+    while first > 0 and columns[first - 1] >= 0 and starts[first] - starts[first - 1] == step:
+        first -= 1
+    while last < width and columns[last] >= 0 and starts[last] == starts[first] + (last - first) * step:
+        last += 1
+    if pixel_bytes != 3 or last - first < LANES:
+        first = last = 0
+    before = after = False  # Whether there is anything but constant padding to either side.
+    for pixel in range(width):
+        before |= columns[pixel] >= 0 and pixel < first
+        after |= columns[pixel] >= 0 and pixel >= last
     for row in range(len(rows)):
         line = _inside(rows[row], layout[TOP], layout[HEIGHT]) * layout[WIDTH] * pixel_bytes
-        for pixel in range(len(starts)):
-            pixels[np.uint64(row * len(starts) + pixel)] = load_le32(source, line + starts[pixel])
+        for block in range(first, last, LANES):
+            pixel = min(block, last - LANES)
+            lowest = starts[np.uint64(pixel + LANES - 1 if step < 0 else pixel)]
+            pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
+        for pixel in range(first if before else 0):
+            pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[pixel])
+        for pixel in range(last, width if after else 0):
+            pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[np.uint64(pixel)])
 
 
 @kernel
@@ -143,10 +164,10 @@ def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
         _copy(source, layout, window, rows, columns, pixels)
     for row in range(height):
         for pixel in range(width if rows[row] < 0 else 0):
-            pixels[row * width + pixel] = fill
+            pixels[np.uint64(row * width + pixel)] = fill
     for pixel in range(width):
         for row in range(height if columns[pixel] < 0 else 0):
-            pixels[row * width + pixel] = fill
+            pixels[np.uint64(row * width + pixel)] = fill
     return pixels[: height * width]
 
 
@@ -168,15 +189,15 @@ def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> No
         return
     for channel in range(tone.shape[1]):
         plane, scale, shift = out[channel * len(pixels) :], tone[0, channel], tone[1, channel]
-        # A batch of large float pictures outgrows the caches, and plain stores would first read each line of it.
+        # A batch of float pictures outgrows the caches, and plain stores would first read each line of it.
         # Taking the GIL back is the fence that these stores need.
         streamed = 0
-        if out.itemsize == 4 and len(pixels) >= 8192 and plane.ctypes.data % (4 * LANES) == 0:
+        if out.itemsize == 4 and len(pixels) >= 1024 and plane.ctypes.data % (4 * LANES) == 0:
             streamed = len(pixels) // LANES * LANES
             for at in range(0, streamed, LANES):
                 stream_channel(plane, pixels, at, np.int32(channel), scale, shift)
         for at in range(streamed, len(pixels)):
-            plane[at] = _value(pixels[at], channel, scale, shift)
+            plane[np.uint64(at)] = _value(pixels[np.uint64(at)], channel, scale, shift)
 
 
 @kernel

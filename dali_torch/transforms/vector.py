@@ -117,3 +117,19 @@ def stream_channel(_: Any, out: Any, pixels: Any, at: Any, channel: Any, scale: 
         return context.get_dummy_value()
 
     return types.void(out, pixels, types.int64, types.int32, types.float32, types.float32), emit
+
+
+@intrinsic
+def pack_rgb(_: Any, pixels: Any, to: Any, source: Any, at: Any, reverse: Any) -> Any:
+    """Store 16 pixels of three bytes each as packed pixels."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        triples, quads = ir.VectorType(ir.IntType(8), 3 * LANES), ir.VectorType(ir.IntType(32), 4 * LANES)
+        loaded = builder.load(address(context, builder, source, args[2], args[3], 3 * LANES, triples), align=1)
+        lanes = [3 * (byte // 4) + min(byte % 4, 2) for byte in range(4 * LANES)]
+        packed = builder.bitcast(builder.shuffle_vector(loaded, loaded, ir.Constant(quads, lanes)), _INTS)
+        packed = builder.select(args[4], _shuffle(builder, packed, packed, list(range(LANES))[::-1]), packed)
+        builder.store(packed, address(context, builder, pixels, args[0], args[1], LANES, _INTS), align=4)
+        return context.get_dummy_value()
+
+    return types.void(pixels, types.int64, source, types.int64, types.boolean), emit

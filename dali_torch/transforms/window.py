@@ -95,21 +95,21 @@ class Window:
 
 
 @inline
-def _resized_index(axis: I64, pixel: int) -> int:
-    """The pixel of the resized axis that an output pixel shows, or -1 for constant padding."""
-    kept = axis[KEPT]
-    at = axis[OFFSET] + (axis[SIZE] - 1 - pixel if axis[FLIP] else pixel) - axis[KEPT_START]
-    if not 0 <= at < kept:
-        if axis[PADDING] == Padding.CONSTANT:
-            return -1
-        if axis[PADDING] == Padding.EDGE or kept == 1:
-            at = min(max(at, 0), kept - 1)
-        else:
-            repeat_edge = 1 if axis[PADDING] == Padding.SYMMETRIC else 0
-            period = 2 * (kept - 1 + repeat_edge)
-            at %= period
-            at = at if at < kept else period - repeat_edge - at
-    return axis[KEPT_START] + at
+def _resized_indexes(axis: I64, base: int, out: I64) -> None:
+    """`base` plus the pixel of the resized axis that each output pixel shows, or -1 for constant padding."""
+    kept, padding, step = axis[KEPT], axis[PADDING], -1 if axis[FLIP] else 1
+    first = axis[OFFSET] + (axis[SIZE] - 1) * axis[FLIP] - axis[KEPT_START]
+    base += axis[KEPT_START]
+    for pixel in range(len(out)):
+        at = first + step * pixel
+        out[pixel] = base + at if (at >= 0) & (at < kept) else -1
+    repeat_edge = 1 if padding == Padding.SYMMETRIC else 0
+    period = 2 * (kept - 1 + repeat_edge)
+    for pixel in range(0 if padding == Padding.CONSTANT else len(out)):
+        if out[pixel] < 0:
+            at = first + step * pixel
+            at = min(max(at, 0), kept - 1) if padding == Padding.EDGE or kept == 1 else at % period
+            out[pixel] = base + (at if at < kept else period - repeat_edge - at)
 
 
 @inline
@@ -145,9 +145,7 @@ def _weight(method: int, distance: float) -> float:
 @kernel
 def pick(axis: I64, sources: I64) -> None:
     """For an axis that does not blend, the source pixel of each output pixel; -1 for constant padding."""
-    for pixel in range(len(sources)):
-        at = _resized_index(axis, pixel)
-        sources[pixel] = at if at < 0 else axis[START] + at
+    _resized_indexes(axis, axis[START], sources)
     if axis[SPAN] != axis[FULL]:
         # Pillow adds the scale up pixel by pixel, and its rounding decides the ties.
         scale, nearest = axis[SPAN] / axis[FULL], np.empty(axis[KEPT_START] + axis[KEPT], np.int64)
@@ -174,8 +172,9 @@ def taps(axis: I64, firsts: I64, weights: I32) -> None:
     scale = axis[SPAN] / axis[FULL]
     shrink, reach = 1 / max(scale, 1), axis[FILTER] * max(scale, 1)
     exact = np.empty(weights.shape[1])
+    _resized_indexes(axis, 0, firsts)
     for pixel in range(len(firsts)):
-        at = firsts[pixel] = _resized_index(axis, pixel)
+        at = firsts[pixel]
         if at < 0:
             continue
         centre = (at + 0.5) * scale
