@@ -16,7 +16,9 @@ settings.load_profile("quick")
 def isolated(tmp_path_factory, monkeypatch):
     """Each test has an empty cache, no launcher, dummy AWS keys and no endpoint beyond loopback."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "CIFAR", "STORE_CIFAR", "DALI_TORCH_DOWNLOAD")) or name.endswith(("RANK", "WORLD_SIZE")):
+        if name.startswith(("AWS_", "CIFAR", "STORE_CIFAR", "DALI_TORCH_DOWNLOAD")) or name.endswith(
+            ("RANK", "WORLD_SIZE")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("DALI_TORCH_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("CIFAR10_MIRROR", "http://127.0.0.1:9")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ from dali_torch.jit import I64, U8
 _NONE = np.empty(0, np.int64)
 _NO_KEYS = kernels.key_table([])
 _ALIGNMENT = 64
+_LONG = 1 << 18
+_empty_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 _CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}  # NumPy lacks some torch dtypes.
 
 
@@ -101,7 +106,14 @@ def _strings(buffer: U8, starts: I64, stops: I64) -> list[bytes]:
         data = buffer.tobytes()
         return [data[start:stop] for start, stop in spans]
     view = buffer.data
-    return [view[start:stop].tobytes() for start, stop in spans]
+    return [view[start:stop].tobytes() if stop - start < _LONG else _long(buffer[start:stop]) for start, stop in spans]
+
+
+def _long(data: U8) -> bytes:
+    """`data.tobytes()`, without holding the GIL through the copy and its page faults."""
+    string: bytes = _empty_bytes(None, len(data))
+    ctypes.memmove(string, data.ctypes.data, len(data))
+    return string
 
 
 def _split(values: Any, offsets: I64) -> Items | Ragged:
