@@ -39,7 +39,8 @@ from dali_torch.transforms.finish import Target, finish
 if TYPE_CHECKING:
     from dali_torch.datasets.base import Dataset
 
-_MAX_WORKERS = 500
+# The cells must stay under 32 KiB. torch copies more with OpenMP, which hangs in a forked process.
+_MAX_WORKERS = 400
 _PASSES = 8
 _PEEK_STEPS = 4  # More steps than a worker prefetches when the caller takes one.
 

@@ -111,7 +111,7 @@ def _strings(buffer: U8, starts: I64, stops: I64) -> list[bytes]:
 
 def _long(data: U8) -> bytes:
     """`data.tobytes()`, without holding the GIL through the copy and its page faults."""
-    string: bytes = _empty_bytes(None, len(data))
+    string = _empty_bytes(None, len(data))
     ctypes.memmove(string, data.ctypes.data, len(data))
     return string
 

@@ -67,7 +67,7 @@ def test_nothing_is_left(tmp_path, make, ending):
         elif ending == "interrupt":
             with pytest.raises(KeyboardInterrupt):
                 list(
-                    dt.DataLoader(data, 4, num_workers=2, batch_transform=lambda _: signal.raise_signal(signal.SIGINT))
+                    dt.DataLoader(data, 4, num_workers=2, batch_transform=lambda _: signal.default_int_handler(2, None))
                 )
         elif ending != "break":
             del loader
