@@ -33,7 +33,7 @@ from dali_torch.storage.shared import SharedMemory
 from dali_torch.transforms.finish import Target
 
 _MOST_THREADS = 8  # More only wait for the GIL.
-_FEWEST_ROWS = 8
+_FEWEST_ROWS = 32  # Each task costs the training process about 0.3 ms.
 _LENDABLE = 4
 _WORKERS_PER_FETCHER = 8
 
