@@ -63,7 +63,7 @@ class Allocator:
             return torch.empty(shape, dtype=dtype)[rows]
         self._end += -(-placed.size // _PAGE) * _PAGE
         tensor = placed.tensor(self._memory.view(placed.offset, placed.size))[rows]
-        self._memory.populate(placed.offset + tensor.storage_offset() * dtype.itemsize, tensor.nbytes)
+        self._memory.populate(placed.offset + int(tensor.storage_offset()) * dtype.itemsize, tensor.nbytes)
         self._given[id(tensor)] = tensor, placed
         return tensor
 
