@@ -22,6 +22,13 @@ from tests.sources import assert_same, cifar, labels, numbers, picture_files, pi
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 
+
+@pytest.fixture(autouse=True)
+def no_earlier_workers():
+    """A caught exception can keep an earlier test's loader in a cycle."""
+    gc.collect()
+
+
 SCRIPT = """
 import sys, time
 import dali_torch as dt
@@ -129,8 +136,9 @@ def test_after_a_killed_worker_the_epoch_can_go_on(tmp_path):
             seen.append(batch)
             for worker in multiprocessing.active_children():
                 worker.kill()
-    loader.load_state_dict(loader.state_dict())
-    assert sorted(labels(seen) + labels(loader)) == list(range(400))
+    with loader:
+        loader.load_state_dict(loader.state_dict())
+        assert sorted(labels(seen) + labels(loader)) == list(range(400))
 
 
 def test_timeout(tmp_path):
