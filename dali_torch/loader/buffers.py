@@ -54,16 +54,22 @@ class Allocator:
         self._end = 0
         self._given: dict[int, tuple[Tensor, Placed]] = {}
 
-    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
-        return self._place((self._total, *shape), dtype, channels_last, slice(self._first, self._first + rows))
+    def __call__(
+        self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False
+    ) -> Tensor:
+        own = slice(self._first, self._first + rows)
+        return self._place((self._total, *shape), dtype, channels_last, own, sparse)
 
-    def _place(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, rows: slice) -> Tensor:
+    def _place(
+        self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, rows: slice, sparse: bool = False
+    ) -> Tensor:
         placed = Placed(self._end, shape, dtype, channels_last)
         if not placed.size:
             return torch.empty(shape, dtype=dtype)[rows]
         self._end += -(-placed.size // _PAGE) * _PAGE
         tensor = placed.tensor(self._memory.view(placed.offset, placed.size))[rows]
-        self._memory.populate(placed.offset + int(tensor.storage_offset()) * dtype.itemsize, tensor.nbytes)
+        if not sparse:
+            self._memory.populate(placed.offset + int(tensor.storage_offset()) * dtype.itemsize, tensor.nbytes)
         self._given[id(tensor)] = tensor, placed
         return tensor
 

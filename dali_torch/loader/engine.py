@@ -86,9 +86,12 @@ class _Assembler:
         except Mismatch as mismatch:
             raise self.reader.error(loaded[mismatch.row].ids[0], mismatch) from None
         batch = self.slabs.lend(task.slab, batch)
-        batches = batch if self.collated else split(batch, task.bounds)
+        if self.collated:
+            batches = map(self.transfer.send, batch) if self.transfer.needed else batch
+        else:
+            batches = (self.transfer.send_load if self.transfer.needed else split)(batch, task.bounds)
         return Steps(
-            deque(map(self.transfer.send, batches) if self.transfer.needed else batches),
+            deque(batches),
             task.bounds,
             concatenate(*(part.ids for part in loaded)),
             concatenate(*(task.keys for task in load.tasks)),
@@ -112,7 +115,7 @@ class Engine:
         self, dataset: Dataset, target: Target, transfer: Transfer, settings: Settings, first_batch: int
     ) -> None:
         self._dataset, self._timeout = dataset, settings.timeout or None
-        one_by_one = Target(decode=target.decode, stacked=False)
+        one_by_one = Target(stacked=False)
         reader = dataset.reader(target if settings.collate is None else one_by_one)
         self.kind, self.workers = _choose_workers(reader, settings)
         self.description = f"{self.workers} {self.kind}" if self.workers else "the caller's thread"
@@ -125,7 +128,8 @@ class Engine:
         elif self.kind == "threads":
             self._task_rows = max(reader.grain, -(-rows // self.workers)) if rows >= 2 * reader.grain else rows
         else:
-            self._task_rows = min(reader.grain, max(-(-rows // self.workers), _FEWEST_ROWS))
+            fewest = reader.grain if target.decodes else _FEWEST_ROWS
+            self._task_rows = min(reader.grain, max(-(-rows // self.workers), fewest))
         self._whole = settings.collate is not None
         self._depth = max(settings.prefetch, -(-2 * self.workers // -(-rows // self._task_rows))) if self.workers else 0
         self._slabs = Slabs(self._depth + 2, _LENDABLE + (transfer.needed and self._depth))

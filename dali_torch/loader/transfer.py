@@ -7,13 +7,15 @@ import dataclasses
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dali_torch.columns import map_columns, split
 from dali_torch.features import Items
 from dali_torch.transforms.finish import Program, Unfinished
 
@@ -28,24 +30,14 @@ def _same(value: Any) -> Any:
     return value
 
 
-def map_tensors(
-    function: Callable[[Tensor], Any],
-    value: Any,
-    movable: Callable[[Any], Any] = _same,
-    unfinished: Callable[[Unfinished], Any] = _same,
-) -> Any:
-    """Apply `function` to the tensors of any nested batch, and `movable` to other objects that have a `to` method.
-
-    `unfinished` gets each `Unfinished` after its tensors have been mapped.
-    """
+def map_tensors(function: Callable[[Tensor], Any], value: Any, movable: Callable[[Any], Any] = _same) -> Any:
+    """Apply `function` to the tensors of any nested batch, and `movable` to other objects that have a `to` method."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, Tensor):
             return function(value)
         if isinstance(value, (str, bytes, Items, Program)):
             return value
-        if isinstance(value, Unfinished):
-            return unfinished(value._replace(column=walk(value.column)))
         if callable(getattr(value, "to", None)):  # It knows best: a PackedSequence keeps one tensor on the host.
             return movable(value)
         if isinstance(value, MutableMapping):
@@ -80,7 +72,7 @@ class Transfer:
         self.device = device
         self._pins = device.type == "cuda" or (pin and device.type == "cpu" and torch.cuda.is_available())
         self._stream: Any = None
-        self._sending = threading.Lock()  # A `DeviceDecoder` needs the stream to itself.
+        self._choosing = threading.Lock()
         self._received: deque[Any] = deque()
 
     @property
@@ -96,20 +88,43 @@ class Transfer:
         return (tensor if dense else tensor.clone()).pin_memory()
 
     def _copy_stream(self) -> Any:
-        if self._stream is None:
-            idle = _idle_streams[self.device]
-            try:
-                self._stream = idle.pop()
-            except IndexError:
-                self._stream = torch.cuda.Stream(self.device)
-            weakref.finalize(self, idle.append, self._stream)
+        with self._choosing:
+            if self._stream is None:
+                idle = _idle_streams[self.device]
+                try:
+                    self._stream = idle.pop()
+                except IndexError:
+                    self._stream = torch.cuda.Stream(self.device)
+                weakref.finalize(self, idle.append, self._stream)
         return self._stream
 
-    def send(self, batch: Any) -> Sent:
-        """On CUDA, a column's `Source` runs here as well, so that decoding overlaps with training."""
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """On CUDA, makes the copy stream current. The current device is per thread, and pinning opens a context on it."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self._copy_stream()))
+            yield
+
+    def send_load(self, load: Any, bounds: list[int]) -> list[Sent]:
+        """The steps of a load. Each column's `Source` runs here, once, so that it overlaps with training."""
+        made: list[Tensor] = []
+
+        def pictures(leaf: Any) -> Any:
+            if not (isinstance(leaf, Unfinished) and leaf.program.source):
+                return leaf
+            with self._aside():
+                made.append(leaf.program.source(leaf.column, self.device))
+            return Unfinished(made[-1], leaf.keys, Program(leaf.program.ops))
+
+        return [self.send(batch, made) for batch in split(map_columns(pictures, load, stop=Unfinished), bounds)]
+
+    def send(self, batch: Any, made: Sequence[Tensor] = ()) -> Sent:
+        """`made` holds what the copy stream has written of the batch already."""
         if self.device.type != "cuda":
             return Sent(map_tensors(lambda tensor: self._pinned(tensor).to(self.device), batch), [], None)
-        copies = []
+        copies = list(made)
 
         def start(tensor: Tensor) -> Tensor:
             if not tensor.is_cpu or tensor.layout is not torch.strided:
@@ -117,15 +132,8 @@ class Transfer:
             copies.append(self._pinned(tensor).to(self.device, non_blocking=True))
             return copies[-1]
 
-        def pictures(leaf: Unfinished) -> Unfinished:
-            if leaf.program.source is None:
-                return leaf
-            copies.append(leaf.program.source(leaf.column, self.device))
-            return leaf._replace(column=copies[-1], program=dataclasses.replace(leaf.program, source=None))
-
-        # The current device is per thread, and pinning opens a context on it.
-        with self._sending, torch.cuda.device(self.device), torch.cuda.stream(self._copy_stream()):
-            return Sent(map_tensors(start, batch, unfinished=pictures), copies, self._stream.record_event())
+        with self._aside():
+            return Sent(map_tensors(start, batch), copies, self._stream.record_event())
 
     def receive(self, sent: Sent) -> Any:
         if sent.done is not None:

@@ -21,7 +21,7 @@ from dali_torch.formats import png
 from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.seek import build_table
-from dali_torch.jit import I64, U8
+from dali_torch.jit import I64, U8, U64
 from dali_torch.storage.cache import cache_root
 from dali_torch.storage.settings import positive_number
 from dali_torch.storage.tables import TableStore
@@ -126,6 +126,14 @@ class Encoded:
             if converted.size[::-1] != tuple(self.sizes[row]):
                 raise ValueError("its headers disagree on its size")
             return converted
+
+    def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
+        """A baseline JPEG's bytes, header and seek table, whether or not the cache has room for that."""
+        data, header, (_, _, components, can_cut) = self._pictures[row], self._headers[row], self._frames[row]
+        if not can_cut or components not in (1, len(self.mode)):
+            return None
+        table = seek_table(self._store, data, header)
+        return data, header, build_table(data, header) if table is None else table
 
     def jpeg(self, row: int, box: I64) -> tuple[U8, int, int] | None:
         """A JPEG that holds the box, and its top and left in the picture. None if it needs Pillow."""

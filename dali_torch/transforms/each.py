@@ -19,11 +19,13 @@ Transform = Callable[[Any], Any]
 
 
 class Allocate(Protocol):
-    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
-        """Uninitialised memory for `rows` samples of a column."""
+    def __call__(
+        self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False
+    ) -> Tensor:
+        """Uninitialised memory for `rows` samples of a column. If `sparse`, little of it will be written."""
 
 
-def private(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
+def private(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False) -> Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty((rows, *shape), dtype=dtype, memory_format=layout)
 

@@ -32,21 +32,23 @@ class Target:
     def on_host(self) -> bool:
         return self.device.type == "cpu"
 
+    @property
+    def decodes(self) -> bool:
+        """Whether the device is to decode JPEGs. The host gives the same pixels."""
+        return self.decode == "device" and self.device.type == "cuda" and self.stacked and self.alone
+
 
 class Source(Protocol):
     def __call__(self, column: Any, device: torch.device) -> Tensor:
-        """The `[B, C, H, W]` pictures that a column stands for."""
+        """The `[B, C, H, W]` pictures on the device that a whole load's column stands for."""
 
 
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
-    frame: Op | None = None  # If no decoder has rendered it.
-    source: Source | None = None  # If the column is not yet pictures.
+    source: Source | None = None  # If the column is not yet pictures. `Transfer` runs it.
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
-        if self.frame:
-            images = run(self.frame, images, draws.child(FRAME_TAG))
         # Counted from the end, an op has the same draws whether or not the decoder took on the ones before it.
         for tag, op in zip(range(len(self.ops), 0, -1), self.ops, strict=True):
             images = run(op, images, draws.child(tag))
@@ -64,8 +66,7 @@ def finish(batch: Any, target: Target) -> Any:
 
     def finished(leaf: Any) -> Any:
         if isinstance(leaf, Unfinished):
-            column, keys, program = leaf
-            images = program(program.source(column, target.device) if program.source else column, Draws(keys))
+            images = leaf.program(leaf.column, Draws(leaf.keys))
             return images.contiguous(
                 memory_format=torch.channels_last if target.channels_last else torch.contiguous_format
             )

@@ -151,6 +151,11 @@ class Frame:
     def fill(self) -> tuple[float, ...]:
         return next((move.border for move in self.moves if move.border), Border()).fill
 
+    @property
+    def packed_fill(self) -> int:
+        """`fill` as a pixel of `render`'s."""
+        return int.from_bytes(np.resize(np.clip(self.fill, 0, 255), 3).astype(np.uint8).tobytes(), "little")
+
     def size_after(self, size: Size | None) -> Size | None:
         """The size of the output, where it is the same for all pictures."""
         for move in self.moves:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,16 @@ from dali_torch.draws import Draws
 from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.header import read_header
 from dali_torch.formats.jpeg.seek import build_table
-from dali_torch.jit import U8, U32
+from dali_torch.jit import I64, U8, U32
 from dali_torch.transforms.colour import Grayscale
+from dali_torch.transforms.cuts import LARGEST_OUTPUT, cuts_of
 from dali_torch.transforms.decode import Decoded, Encoded, Region, packed
 from dali_torch.transforms.each import Allocate, call, private, stack
 from dali_torch.transforms.finish import FRAME_TAG, Program, Target, Unfinished
 from dali_torch.transforms.geometry import Frame, Size
 from dali_torch.transforms.kind import Kind
+from dali_torch.transforms.on_device import DeviceDecoder
+from dali_torch.transforms.op import upload
 from dali_torch.transforms.plan import Plan, as_it_is, plan
 from dali_torch.transforms.render import render, render_all, unpack
 from dali_torch.transforms.seeding import borrowed_generators
@@ -45,10 +49,7 @@ class _View:
     def __init__(self, plan: Plan, pictures: Pictures, draws: Draws, target: Target, allocate: Allocate) -> None:
         self.plan, self.pictures, self.target, self.allocate = plan, pictures, target, allocate
         self.window: Window = plan.frame.place(pictures.sizes, draws.child(FRAME_TAG))
-        self.draws = draws
-        fill = np.zeros(4, np.uint8)
-        fill[:3] = np.clip(plan.frame.fill, 0, 255)
-        self.fill = int(fill.view(np.uint32)[0])
+        self.draws, self.fill = draws, plan.frame.packed_fill
         self.samples: list[Any] = []
         self.out: Tensor | None = None
 
@@ -145,15 +146,17 @@ class _View:
 
 @dataclass(frozen=True, eq=False)
 class _Resident:
-    """Pictures that are copied to the device once. The column holds their ids."""
+    """Pictures that are copied to the device once. The column holds their ids and windows."""
 
     data: U8
-    copies: dict[torch.device, Tensor] = field(default_factory=dict)
+    frame: Frame
+    copies: dict[torch.device, Tensor]
 
-    def __call__(self, column: Tensor, device: torch.device) -> Tensor:
+    def __call__(self, column: tuple[I64, I64], device: torch.device) -> Tensor:
         if device not in self.copies:
             self.copies[device] = torch.from_numpy(self.data).to(device).permute(0, 3, 1, 2)
-        return self.copies[device][column]
+        ids, windows = column
+        return self.frame.apply(self.copies[device][upload(ids, device)], Window(windows))
 
 
 class Views:
@@ -161,19 +164,21 @@ class Views:
 
     def __init__(self, transforms: dict[int, Any], mode: str, size: Size | None, target: Target) -> None:
         self.mode, self._target = mode, target
-        decodes_later = target.decode == "device" and target.stacked and target.alone and size is None
         self.plans = {
             column: as_it_is(transform, len(mode))
             if target.plain
-            else plan(transform, len(mode), size, on_host=target.on_host and not decodes_later)
+            else plan(transform, len(mode), size, on_host=target.on_host)
             for column, transform in transforms.items()
         }
         plans = self.plans.values()
         self.uniform = all(not own.each and own.form.size for own in plans)
-        self._decodes_later = decodes_later and self.uniform
+        self._for_device = self.uniform and target.alone and not target.on_host
+        self._decodes_later = target.decodes and all(
+            own.form.size and math.prod(own.form.size) <= LARGEST_OUTPUT for own in plans
+        )
         self.users_code = any(own.each for own in plans) or not (target.stacked or self.uniform)
         self.programs = [Program(own.ops) for own in plans if not target.on_host]
-        self._resident: _Resident | None = None
+        self._resident: dict[torch.device, Tensor] = {}
 
     def encoded(self, pictures: list[U8]) -> Encoded:
         return Encoded(pictures, self.mode)
@@ -185,26 +190,17 @@ class Views:
         pixels = render(*packed(PIL.Image.new("RGB", (1, 1))), Window.whole(np.ones((1, 2), np.int64)).fields[0], 0)
         PIL.Image.new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
         Encoded([np.frombuffer(bytearray(png.getvalue()), np.uint8)], "RGB").region(0, np.array([0, 0, 1, 1]))
+        if self._decodes_later:
+            cuts_of(Encoded([encoded], "RGB"), Window.whole(np.ones((1, 2), np.int64)), 0, private)
         for dtype in (np.uint8, np.float32):
             unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
 
     def load(self, pictures: Pictures, draws: Draws, allocate: Allocate) -> dict[int, Any]:
         """The columns. Raises `BadRow`, `Mismatch` or `TransformFailed`."""
         target = self._target
-        if isinstance(pictures, Decoded) and self.uniform and target.alone and not target.on_host:
-            self._resident = self._resident or _Resident(pictures.data)
-            return {
-                column: Unfinished(
-                    torch.from_numpy(pictures.ids),
-                    draws.child(column).keys,
-                    Program(own.ops, own.frame, self._resident),
-                )
-                for column, own in self.plans.items()
-            }
-        if isinstance(pictures, Encoded) and self._decodes_later:
-            from dali_torch.transforms.on_device import for_device
-
-            return {column: for_device(pictures, own, draws.child(column)) for column, own in self.plans.items()}
+        if self._for_device and (isinstance(pictures, Decoded) or self._decodes_later):
+            plans = self.plans.items()
+            return {column: self._unmade(own, pictures, draws.child(column), allocate) for column, own in plans}
         views = {
             column: _View(own, pictures, draws.child(column), target, allocate) for column, own in self.plans.items()
         }
@@ -217,6 +213,17 @@ class Views:
             else:
                 _add_each(pictures, list(views.values()), seed)
             return {column: view.column(seed) for column, view in views.items()}
+
+    def _unmade(self, own: Plan, pictures: Pictures, draws: Draws, allocate: Allocate) -> Unfinished:
+        """A column from which the device will make the pictures."""
+        window = own.frame.place(pictures.sizes, draws.child(FRAME_TAG))
+        if isinstance(pictures, Decoded):
+            resident = _Resident(pictures.data, own.frame, self._resident)
+            return Unfinished((pictures.ids, window.fields), draws.keys, Program(own.ops, resident))
+        assert own.form.size
+        fill = own.frame.packed_fill
+        decoder = DeviceDecoder((len(self.mode), *own.form.size), fill, self._target.channels_last)
+        return Unfinished(cuts_of(pictures, window, fill, allocate), draws.keys, Program(own.ops, decoder))
 
 
 def _add_each(pictures: Pictures, views: list[_View], seed: Seed | None) -> None:

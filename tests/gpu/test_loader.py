@@ -2,7 +2,6 @@
 
 import gc
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -11,17 +10,12 @@ from torchvision.transforms import v2
 
 import dali_torch as dt
 from dali_torch.loader.transfer import Transfer
-from dali_torch.transforms import on_device
-from dali_torch.transforms.decode import Encoded
-from dali_torch.transforms.plan import plan
-from tests.gpu.photos import sound_files
+from dali_torch.transforms import cuts
 from tests.gpu.probes import churn, delay, new_stream, no_host_sync
-from tests.transforms.cases import draws_for
 
 pytestmark = pytest.mark.gpu
 
 NORMALISE = [T.ToTensor(), T.Normalize((0.5, 0.4, 0.3), (0.25, 0.25, 0.25))]
-LEVEL = 1 / 255 / 0.25
 SHIFT = T.Compose([T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), *NORMALISE])
 SEGMENT = 20 << 20  # What torch's allocator reserves at a time for tensors of a few MB.
 
@@ -56,7 +50,7 @@ def joined(batches):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("source", ["host", "cifar", "foreign"])
+@pytest.mark.parametrize("source", ["host", "device", "cifar", "foreign"])
 def test_batches_are_those_of_the_cpu(device, make, source, workers):
     batches = list(make(source, device, num_workers=workers, memory_format=torch.channels_last))
     for images, labels in batches:
@@ -64,28 +58,10 @@ def test_batches_are_those_of_the_cpu(device, make, source, workers):
     torch.testing.assert_close(joined(batches), joined(make(source, None, num_workers=0)))
 
 
-def test_device_decoding_is_close_to_the_hosts(device, make):
-    (images, labels), (expected, expected_labels) = joined(make("device", device)), joined(make("host", None))
-    assert torch.equal(labels, expected_labels)
-    assert (images - expected).abs().mean((1, 2, 3)).max() < 3 * LEVEL  # nvJPEG upsamples colour in its own way.
-
-
-@pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_the_devices_decoder_itself_takes_the_cuts(device, mode):
-    """The fallback to the host would hide it if it did not."""
-    pictures = Encoded([np.frombuffer(bytearray(file), np.uint8) for file in sound_files()], mode)
-    view = plan(T.RandomResizedCrop(32), len(mode), None, on_host=False)
-    cuts = on_device.for_device(pictures, view, draws_for(len(pictures.sizes))).column
-    rows = [row for row, picture in enumerate(cuts.pictures) if isinstance(picture, bytes)]
-    images = on_device._fenced(on_device.decoder(device, mode), [cuts.pictures[row] for row in rows], device)
-    assert {image.device for image in images} == {device}
-    assert [list(image.shape) for image in images] == [[len(mode), *size] for size in cuts.sizes[rows].tolist()]
-
-
 @pytest.mark.parametrize("late", ["copy", "consumer"])
 @pytest.mark.parametrize("source", ["host", "device", "cifar", "foreign"])
 def test_a_late_stream_changes_nothing(device, make, monkeypatch, source, late):
-    monkeypatch.setattr(on_device, "GROUP_PIXELS", 1 << 16)  # So that one group's memory goes to the next.
+    monkeypatch.setattr(cuts, "WORKSPACE_WORDS", 1 << 18)  # So that one group's memory goes to the next.
     expected, pinned, seen = joined(make(source, device)), Transfer._pinned, []
     if late == "copy":
         monkeypatch.setattr(Transfer, "_pinned", lambda *arguments: delay(device, 10) or pinned(*arguments))
@@ -97,7 +73,7 @@ def test_a_late_stream_changes_nothing(device, make, monkeypatch, source, late):
         torch.testing.assert_close(joined(seen), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("source", ["host", "cifar"])
+@pytest.mark.parametrize("source", ["host", "device", "cifar"])
 def test_a_step_has_no_host_sync(device, make, source):
     loader = make(source, device)
     list(loader)  # The first batch uploads a resident data set.
@@ -117,7 +93,7 @@ def test_device_decoding_never_waits_for_the_callers_stream(cuda, make):
     torch.cuda.synchronize()
 
 
-def test_cifar_is_resident_so_that_only_ids_and_labels_cross_the_bus(cuda, make, monkeypatch):
+def test_cifar_is_resident_so_that_no_picture_is_sent_with_a_batch(cuda, make, monkeypatch):
     sizes, pinned = [], Transfer._pinned
     monkeypatch.setattr(Transfer, "_pinned", lambda self, tensor: sizes.append(tensor.nbytes) or pinned(self, tensor))
     loader = make("cifar", cuda)

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from dali_torch.features import Items, Ragged
 from dali_torch.loader import transfer as module
 from dali_torch.loader.transfer import LEAD, Transfer, map_tensors
-from dali_torch.transforms import on_device
 from dali_torch.transforms.finish import Program, Unfinished
 
 CUDA = torch.device("cuda", 1)
@@ -42,9 +41,6 @@ class Stream:
 
     def wait_event(self, event):
         self.log.append(("wait", self, event))
-
-    def synchronize(self):
-        self.log.append(("drain", self))
 
 
 class Cuda(TorchFunctionMode):
@@ -113,7 +109,7 @@ def test_the_stream_current_at_receipt_waits_and_holds_every_copy(cuda):
         dense, ragged = transfer.receive(sent)
     assert cuda.calls("wait") == [(consumer, sent.done)]
     assert cuda.calls("hold") == [(id(tensor), consumer) for tensor in (dense, *ragged)]
-    assert not cuda.calls("blocking copy") + cuda.calls("host waits") + cuda.calls("drain")
+    assert not cuda.calls("blocking copy") + cuda.calls("host waits")
 
 
 def test_another_thread_selects_the_device_and_uses_the_same_stream(cuda):
@@ -130,31 +126,19 @@ def test_another_thread_selects_the_device_and_uses_the_same_stream(cuda):
     assert cuda.calls("pin") == [(CUDA,)] * 2 and cuda.calls("copy") == [tuple(cuda.streams)] * 2
 
 
-def test_a_source_runs_on_the_side_stream_and_its_pictures_are_held(cuda):
+def test_a_source_runs_once_a_load_on_the_side_stream_and_each_step_holds_its_pictures(cuda):
+    made = torch.empty(3, 3, 4, 4, device="meta")
+
     def source(column, device):
-        cuda.log.append(("source", cuda.current_stream(device), column.device.type))
-        return torch.empty(2, 3, 4, 4, device="meta")
+        cuda.log.append(("source", cuda.current_stream(device)))
+        return made
 
     transfer = Transfer(CUDA, pin=False)
-    sent = transfer.send({"image": Unfinished(torch.arange(2), np.zeros(2, np.uint64), Program((), source=source))})
-    assert cuda.log[-2:] == [("source", cuda.streams[0], "meta"), ("event", sent.done)]
-    image = transfer.receive(sent)["image"]
-    assert image.program == Program(()) and (id(image.column), cuda.default) in cuda.calls("hold")
-
-
-def test_the_stream_is_drained_round_a_decode(cuda):
-    on_device._fenced(lambda encoded: cuda.log.append(("decode",)), [b"jpeg"], CUDA)
-    assert cuda.log == [("drain", cuda.default), ("decode",), ("drain", cuda.default)]
-
-
-def test_the_whole_device_is_drained_after_a_failed_decode(cuda, monkeypatch):
-    def refuse(encoded):
-        raise RuntimeError("refused")
-
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: cuda.log.append(("drain", device)))
-    with pytest.raises(RuntimeError, match="refused"):
-        on_device._fenced(refuse, [b"jpeg"], CUDA)
-    assert cuda.calls("drain") == [(cuda.default,), (CUDA,)]
+    steps = transfer.send_load([Unfinished(np.arange(3), np.zeros(3, np.uint64), Program((), source))], [0, 2, 3])
+    assert cuda.log == [("source", cuda.streams[0]), *(("event", sent.done) for sent in steps)]
+    images = [transfer.receive(sent)[0] for sent in steps]
+    assert [(len(image.column), image.program) for image in images] == [(2, Program(())), (1, Program(()))]
+    assert cuda.calls("hold") == [(id(made), cuda.default)] * 2
 
 
 def test_the_host_waits_only_for_batches_that_are_far_behind(cuda):

@@ -206,22 +206,30 @@ def _cover(start: int, stop: int, extent: int, mcu: int) -> tuple[int, int]:
 
 
 @kernel
+def covering_mcus(header: I64, table: U64, box: I64) -> I64:
+    """The (top, left, bottom, right) of the MCUs that decide a box's pixels. Empty if `table` cannot lead to them."""
+    mcus = np.empty(4, np.int64)
+    if header[SCAN] == 0 or len(table) != header[MCU_ROWS] * row_entries(header):
+        return mcus[:0]
+    if not (0 <= box[0] < box[2] <= header[HEIGHT] and 0 <= box[1] < box[3] <= header[WIDTH]):
+        return mcus[:0]
+    mcus[0], mcus[2] = _cover(box[0], box[2], header[HEIGHT], header[MCU_HEIGHT])
+    mcus[1], mcus[3] = _cover(box[1], box[3], header[WIDTH], header[MCU_WIDTH])
+    return mcus
+
+
+@kernel
 def cut(data: U8, header: I64, table: U64, box: I64) -> tuple[U8, int, int]:
     """A JPEG that holds `box` (top, left, bottom, right), and the row and column of the picture at which it starts.
 
     The JPEG is empty if the method does not fit. A wrong table gives wrong pixels, but no read out of bounds.
     """
-    nothing = np.empty(0, np.uint8), 0, 0
-    if header[SCAN] == 0 or len(table) != header[MCU_ROWS] * row_entries(header):
-        return nothing
-    if not (0 <= box[0] < box[2] <= header[HEIGHT] and 0 <= box[1] < box[3] <= header[WIDTH]):
+    mcus, nothing = covering_mcus(header, table, box), (np.empty(0, np.uint8), 0, 0)
+    if len(mcus) == 0:
         return nothing
     lookup = look_up_tables(data, header, False)
     if len(lookup) == 0:
         return nothing
-    mcus = np.empty(4, np.int64)
-    mcus[0], mcus[2] = _cover(box[0], box[2], header[HEIGHT], header[MCU_HEIGHT])
-    mcus[1], mcus[3] = _cover(box[1], box[3], header[WIDTH], header[MCU_WIDTH])
     top, left = mcus[0] * header[MCU_HEIGHT], mcus[1] * header[MCU_WIDTH]
     height = min(mcus[2] * header[MCU_HEIGHT], header[HEIGHT]) - top
     width = min(mcus[3] * header[MCU_WIDTH], header[WIDTH]) - left
