@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -22,6 +23,8 @@ from dali_torch.errors import RowError
 from dali_torch.jit import I64
 from dali_torch.sampling import Epoch, Lanes, interleave
 from dali_torch.storage.readahead import Range
+from dali_torch.storage.scratch import PrivateMemory, Scratch
+from dali_torch.transforms.each import private
 from dali_torch.transforms.finish import Target
 
 
@@ -141,6 +144,25 @@ def _by_source(bases: I64, ids: I64) -> Iterator[tuple[int, I64, I64]]:
         yield number, rows, ids[rows] - bases[number]
 
 
+class _Reused(threading.local):
+    """Memory for the sources' pictures until they are merged. Faults on fresh pages would cost more than the merge."""
+
+    def __init__(self) -> None:
+        self._scratches: list[Scratch] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reused, ()
+
+    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+        size = rows * math.prod(shape) * dtype.itemsize
+        if not size:
+            return private(rows, shape, dtype, channels_last)
+        if all(scratch.in_use for scratch in self._scratches):
+            self._scratches.append(Scratch(PrivateMemory))
+        flat = torch.from_numpy(next(each for each in self._scratches if not each.in_use).take(size)).view(dtype)
+        return flat.view(rows, *shape[1:], shape[0]).movedim(-1, 1) if channels_last else flat.view(rows, *shape)
+
+
 class _MixReader(Reader):
     def __init__(self, mix: Mix, target: Target) -> None:
         readers = [source.reader(replace(target, alone=False)) for source in mix.datasets]
@@ -148,7 +170,7 @@ class _MixReader(Reader):
             # Rows can only be joined before the device's transforms if those are the same for all.
             on_host = replace(target, alone=False, device=torch.device("cpu"), decode="host")
             readers = [source.reader(on_host) for source in mix.datasets]
-        self._readers, self._bases, self._target = readers, mix.bases, target
+        self._readers, self._bases, self._target, self._reused = readers, mix.bases, target, _Reused()
         self.size, self.replaces, self.programs = mix.size, mix.on_error == "replace", readers[0].programs
         self.per_sample = any(reader.per_sample for reader in readers)
         self.users_code = any(reader.users_code for reader in readers)
@@ -184,7 +206,7 @@ class _MixReader(Reader):
         batches, groups = [], []
         for number, rows, own in _by_source(self._bases, request.ids):
             try:
-                batches.append(self._readers[number].read(request.part(rows, own)))
+                batches.append(self._readers[number].read(request.part(rows, own, self._reused)))
             except RowError as error:
                 error.row = int(rows[error.row])
                 raise
@@ -194,7 +216,7 @@ class _MixReader(Reader):
         def merge(*parts: Any) -> Any:
             if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 4:
                 return take(concatenate(*parts), order)
-            concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))
+            concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))  # Checks the forms.
             out = request.allocate(len(order), tuple(parts[0].shape[1:]), parts[0].dtype, self._target.channels_last)
             for rows, part in zip(groups, parts, strict=True):
                 for row, picture in zip(rows.tolist(), part, strict=True):

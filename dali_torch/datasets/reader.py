@@ -36,10 +36,10 @@ class Request:
     staging: SharedMemory | None = None
     seconds: Counter[str] = field(default_factory=Counter)
 
-    def part(self, rows: I64, ids: I64) -> Request:
+    def part(self, rows: I64, ids: I64, allocate: Allocate = private) -> Request:
         """Some rows, under other ids, for memory of their own."""
         staged = None if self.staged is None else self.staged[rows]
-        return replace(self, ids=ids, draws=self.draws[rows], allocate=private, staged=staged)
+        return replace(self, ids=ids, draws=self.draws[rows], allocate=allocate, staged=staged)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

@@ -35,10 +35,14 @@ class Scratch(threading.local):
         self._lent: Callable[[], object] = lambda: None
         self.memory: Any = None
 
+    @property
+    def in_use(self) -> bool:
+        return self._lent() is not None
+
     def take(self, size: int) -> U8:
         """The first `size` bytes of `memory`."""
         wasteful = self._most > max(4 * size, _ALWAYS_KEPT)
-        if wasteful or self._process != os.getpid() or self._lent() is not None:
+        if wasteful or self._process != os.getpid() or self.in_use:
             self.memory, self._process, self._most = self._make(), os.getpid(), 0
         buffer = self.memory.view(0, size)  # It is the base of every view of it, so it outlives them all.
         self._lent, self._most = weakref.ref(buffer), max(self._most, size)

@@ -1,13 +1,18 @@
+import pickle
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
 from torchvision import transforms as T
 
 import dali_torch as dt
+from dali_torch.datasets.reader import Request
+from dali_torch.draws import Draws
+from dali_torch.transforms.finish import Target
 from tests.records import example, write_records
-from tests.sources import cifar, image_folder, labels, numbers, pictures
+from tests.sources import AUGMENT, assert_same, cifar, image_folder, labels, numbers, picture_files, pictures
 
 
 def test_without_weights_it_concatenates(tmp_path):
@@ -44,6 +49,22 @@ def test_rows_of_different_kinds_of_source_stay_with_their_labels(tmp_path, work
         assert images.equal(torch.stack([expected[sample][0] for sample in info.ids]))
     on_device = dt.DataLoader(dt.Mix(parts), 20, True, num_workers=workers, device="meta")
     assert [tuple(images.shape) for images, _ in on_device] == [(20, 3, 16, 16), (7, 3, 16, 16)]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_sources_memory_is_reused_and_batches_do_not_share_it(tmp_path, channels_last):
+    features = dt.Image("image", AUGMENT), dt.Image("image", T.CenterCrop((8, 12))), dt.Int64("id")
+    files = [picture_files(tmp_path, 8, first) for first in (0, 8, 16)]
+    parts = [dt.TFRecordDataset(paths, features=features) for paths in files]
+    whole = dt.TFRecordDataset([path for paths in files for path in paths], features=features)
+    target = Target(channels_last=channels_last)
+    reader = pickle.loads(pickle.dumps((parts[0] + parts[1] + parts[2]).reader(target)))
+    requests = [Request(np.array([16, 0, 8, 1]) + n, Draws.at(n, np.arange(4))) for n in range(3)]
+    expected, batches = list(map(whole.reader(target).read, requests)), [reader.read(requests[0])]
+    memories = [scratch.memory for scratch in reader._reused._scratches]
+    batches += map(reader.read, requests[1:])
+    assert len(memories) == 6 and [scratch.memory for scratch in reader._reused._scratches] == memories
+    assert_same(batches, expected)
 
 
 def test_ragged_rows_and_strings_are_merged(tmp_path):
