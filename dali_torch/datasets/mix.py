@@ -14,12 +14,13 @@ import numpy as np
 import torch
 import xxhash
 
-from dali_torch.columns import Mismatch, concatenate, map_columns, take
+from dali_torch.columns import Mismatch, concatenate, map_columns, samples, take
 from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import Reader, Request
 from dali_torch.datasets.subset import as_ours
 from dali_torch.draws import hash_of
 from dali_torch.errors import RowError
+from dali_torch.features import Items
 from dali_torch.jit import I64
 from dali_torch.sampling import Epoch, Lanes, interleave
 from dali_torch.storage.readahead import Range
@@ -203,10 +204,12 @@ class _MixReader(Reader):
             reader.warm()
 
     def read(self, request: Request) -> Any:
-        batches, groups = [], []
+        batches, groups, stacked = [], [], self._target.stacked
         for number, rows, own in _by_source(self._bases, request.ids):
             try:
-                batches.append(self._readers[number].read(request.part(rows, own, self._reused)))
+                batches.append(
+                    self._readers[number].read(request.part(rows, own, self._reused if stacked else private))
+                )
             except RowError as error:
                 error.row = int(rows[error.row])
                 raise
@@ -214,7 +217,11 @@ class _MixReader(Reader):
         order = np.concatenate(groups).argsort()
 
         def merge(*parts: Any) -> Any:
-            if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 4:
+            pictures = isinstance(parts[0], torch.Tensor) and parts[0].ndim == 4
+            if not stacked and (pictures or any(isinstance(part, Items) for part in parts)):
+                # Samples that are wanted one by one may differ, and one source may have stacked what another has not.
+                return take(Items(sample for part in parts for sample in samples(part)), order)
+            if not pictures:
                 return take(concatenate(*parts), order)
             concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))  # Checks the forms.
             out = request.allocate(len(order), tuple(parts[0].shape[1:]), parts[0].dtype, self._target.channels_last)

@@ -67,6 +67,19 @@ def test_the_sources_memory_is_reused_and_batches_do_not_share_it(tmp_path, chan
     assert_same(batches, expected)
 
 
+def test_samples_that_are_not_stacked_may_differ_between_sources(tmp_path):
+    parts = [
+        pictures(tmp_path, 8, transform=T.CenterCrop(16)),
+        pictures(tmp_path, 8, 100, transform=T.CenterCrop(9)),
+        pictures(tmp_path, 8, 200, transform=lambda image: image),
+        cifar(tmp_path, 5, T.CenterCrop(16)),
+    ]
+    mix, expected = dt.Mix(parts), [sample for part in parts for sample in part]
+    assert_same(list(mix), expected)
+    ((batch, info),) = dt.DataLoader(mix, len(mix), True, num_workers=0, collate_fn=list).with_info()
+    assert_same(batch, [expected[sample] for sample in info.ids])
+
+
 def test_ragged_rows_and_strings_are_merged(tmp_path):
     features = {"id": dt.Int64("id"), "list": dt.Int64("list", (None,)), "name": dt.Bytes("name")}
     records = [example(id=n, list=[n] * (n % 3) or None, name=str(n)) for n in range(20)]
