@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from dali_torch.columns import samples
 from dali_torch.datasets.callers import accelerate_shards
@@ -33,6 +33,8 @@ def snapshot(*values: object) -> bytes:
     """A digest that changes when the values do, even in place."""
     digest = xxhash.xxh3_128()
     for value in values:
+        if isinstance(value, Subset):
+            value = np.asarray(value.indices, np.int64)
         try:
             pickle.Pickler(_Sink(digest), protocol=5).dump(value)
         except Exception:  # A lambda, a lock or a file: anything can be in a user's transform.

@@ -21,7 +21,7 @@ from dali_torch.datasets.subset import as_ours
 from dali_torch.draws import hash_of
 from dali_torch.errors import RowError
 from dali_torch.features import Items
-from dali_torch.jit import I64
+from dali_torch.jit import I64, Mask
 from dali_torch.sampling import Epoch, Lanes, interleave
 from dali_torch.storage.readahead import Range
 from dali_torch.storage.scratch import PrivateMemory, Scratch
@@ -74,7 +74,8 @@ class Mix(Dataset):
         unshuffled = Lanes(world_size, 1) if self.weighted and not shuffle else None
         return super().lanes(shuffle, world_size, memory) or unshuffled
 
-    def stream(self, epoch: Epoch, places: I64) -> I64:
+    def _turns(self, epoch: Epoch, places: I64) -> Iterator[tuple[int, Mask, I64]]:
+        """For each dataset that has some of the places: its number, their rows, and their places in its own stream."""
         if not epoch.lanes:
             places = epoch.places(places, len(self))
         if self.weighted or epoch.shuffle:
@@ -82,19 +83,25 @@ class Mix(Dataset):
         else:
             sources = np.searchsorted(np.cumsum(self.counts), places, "right")
             items = places - np.cumsum([0, *self.counts])[sources]
-        ids = np.empty_like(places)
         for number in np.unique(sources).tolist():
-            source, rows, count = self.datasets[number], sources == number, self.counts[number]
+            rows, length = sources == number, len(self.datasets[number])
+            yield number, rows, (epoch.number * self.counts[number] % length + items[rows]) % length
+
+    def stream(self, epoch: Epoch, places: I64) -> I64:
+        ids = np.empty_like(places)
+        for number, rows, turns in self._turns(epoch, places):
+            source = self.datasets[number]
             # A dataset that an epoch does not use up keeps one order, so that all its samples come equally often.
-            own = Epoch(
-                hash_of(epoch.seed, number), 0 if count % len(source) else epoch.number, epoch.shuffle, epoch.lanes
-            )
-            turns = (epoch.number * count % len(source) + items[rows]) % len(source)
+            order = 0 if self.counts[number] % len(source) else epoch.number
+            own = Epoch(hash_of(epoch.seed, number), order, epoch.shuffle, epoch.lanes)
             ids[rows] = self.bases[number] + source.stream(own, turns)
         return ids
 
     def ids_of(self, indexes: I64) -> I64:
-        return self.stream(Epoch(0, 0, False), super().ids_of(indexes))
+        ids = np.empty_like(indexes)
+        for number, rows, turns in self._turns(Epoch(0, 0, False), super().ids_of(indexes)):
+            ids[rows] = self.bases[number] + self.datasets[number].ids_of(turns)
+        return ids
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(

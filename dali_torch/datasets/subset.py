@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from torch import Tensor
 from torch.utils.data import Subset
 
 from dali_torch.datasets.base import Dataset
@@ -34,16 +35,22 @@ class _Part(Dataset):
         options = {name: getattr(whole, name) for name in ("shuffle", "seed", "rank", "world_size", "on_error")}
         super().__init__(**options)
         self._whole, self._subset, self.remote_bytes = whole, subset, whole.remote_bytes
+        self._resolved = np.empty(0, np.int64)
         self._resolve()
 
     def _resolve(self) -> None:
         self._indices, self._whole_size = self._subset.indices, len(self._whole)
-        self._resolved = self._whole.ids_of(np.asarray(self._indices, np.int64))
-        self.__dict__.pop("_sorted", None)
+        ids = self._whole.ids_of(np.asarray(self._indices, np.int64))
+        if not np.array_equal(ids, self._resolved):  # Indexing keeps its reader for as long as the array is the same.
+            self._resolved = ids
+            self.__dict__.pop("_sorted", None)
 
     @property
     def _ids(self) -> I64:
-        """Users replace or extend `indices` between epochs, as in active learning."""
+        """Users replace or extend `indices` between epochs, as in active learning.
+
+        Finding a change in place takes a pass over them, which is left to `fingerprint` and `reader`.
+        """
         indices = self._subset.indices
         if indices is not self._indices or (len(indices), len(self._whole)) != (len(self._resolved), self._whole_size):
             self._resolve()
@@ -65,13 +72,16 @@ class _Part(Dataset):
         return ids[epoch.stream(places, len(ids), self._whole.block)]
 
     def ids_of(self, indexes: I64) -> I64:
-        return self._ids[super().ids_of(indexes)]
+        rows, indices = super().ids_of(indexes), self._subset.indices  # A sampler's first ids precede the reader.
+        chosen = indices[rows] if isinstance(indices, (np.ndarray, Tensor)) else [indices[row] for row in rows.tolist()]
+        return self._whole.ids_of(np.asarray(chosen, np.int64))
 
     def fingerprint(self) -> str:
+        self._resolve()
         return xxhash.xxh3_64_hexdigest(self._whole.fingerprint().encode() + self._ids.tobytes())
 
     def changeable(self) -> list[object]:
-        return [*self._whole.changeable(), self._ids]
+        return [*self._whole.changeable(), self._ids, self._subset]
 
     def remote_sizes(self, ids: I64) -> I64:
         return self._whole.remote_sizes(ids)
@@ -80,6 +90,7 @@ class _Part(Dataset):
         return self._whole.ranges(ids)
 
     def reader(self, target: Target) -> Reader:
+        self._resolve()
         reader = self._whole.reader(target)
         reader.candidates = self._ids
         return reader
