@@ -9,14 +9,43 @@ import copy
 import operator
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dali_torch.errors import RowError
-from dali_torch.features import Items, Ragged
 from dali_torch.jit import I64
+
+
+class Items(list[Any]):
+    """A column of Python objects, one a sample. Pytrees take it for a leaf, where they would walk a plain list."""
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+    For a sequence whose steps differ in length too, `values` is a `Ragged` with one row a step.
+
+    >>> Ragged(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 2, 3])).to_padded().tolist()
+    [[1, 2], [0, 0], [3, 0]]
+    """
+
+    values: torch.Tensor | Ragged
+    offsets: torch.Tensor
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        return self.offsets.diff()
+
+    def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:
+        """The rows as `[B, length, ...]`, cut or filled. The default is the longest, which waits for a GPU."""
+        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
+        if length is None:
+            length = int(self.lengths.max()) if len(self.offsets) > 1 else 0
+        index = self.offsets[:-1, None] + torch.arange(length, device=self.offsets.device)
+        filled = torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])
+        return filled[torch.where(index < self.offsets[1:, None], index, len(values))]
 
 
 class Mismatch(RowError):

@@ -5,45 +5,19 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from dali_torch.columns import Items as Items
+from dali_torch.columns import Ragged as Ragged
+from dali_torch.columns import map_columns
+
 Shape = tuple[int | None, ...]
 IMAGE_MODES = ("RGB", "L")
-
-
-class Items(list[Any]):
-    """A column of Python objects, one a sample. Pytrees take it for a leaf, where they would walk a plain list."""
-
-
-class Ragged(NamedTuple):
-    """Rows of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
-
-    For a sequence whose steps differ in length too, `values` is a `Ragged` with one row a step.
-
-    >>> Ragged(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 2, 3])).to_padded().tolist()
-    [[1, 2], [0, 0], [3, 0]]
-    """
-
-    values: torch.Tensor | Ragged
-    offsets: torch.Tensor
-
-    @property
-    def lengths(self) -> torch.Tensor:
-        return self.offsets.diff()
-
-    def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:
-        """The rows as `[B, length, ...]`, cut or filled. The default is the longest, which waits for a GPU."""
-        values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
-        if length is None:
-            length = int(self.lengths.max()) if len(self.offsets) > 1 else 0
-        index = self.offsets[:-1, None] + torch.arange(length, device=self.offsets.device)
-        filled = torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])
-        return filled[torch.where(index < self.offsets[1:, None], index, len(values))]
 
 
 @dataclass(frozen=True, repr=False)
@@ -208,16 +182,6 @@ def _checked_dtype(key: str, dtype: Any) -> torch.dtype:
         raise TypeError(f"The dtype of {key!r} must be a little-endian one that torch has, not {dtype!r}.") from None
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nest of dicts, lists and tuples, named ones too, with `function` applied to all else."""
-    if not isinstance(tree, (dict, list, tuple)) and not hasattr(tree, "items"):
-        return function(tree)
-    if isinstance(tree, Mapping):
-        return {name: map_leaves(function, value) for name, value in tree.items()}
-    values = [map_leaves(function, value) for value in tree]
-    return tree._make(values) if hasattr(tree, "_make") else tuple(values) if isinstance(tree, tuple) else values
-
-
 @dataclass(frozen=True)
 class Structure:
     """The user's nest of features, with a column's number in place of each."""
@@ -225,7 +189,7 @@ class Structure:
     template: Any
 
     def rebuild(self, columns: Sequence[Any]) -> Any:
-        return map_leaves(columns.__getitem__, self.template)
+        return map_columns(columns.__getitem__, self.template)
 
 
 def flatten(features: Any) -> tuple[list[Feature], Structure]:
@@ -245,7 +209,7 @@ def flatten(features: Any) -> tuple[list[Feature], Structure]:
         flat.append(leaf)
         return len(flat) - 1
 
-    structure = Structure(map_leaves(number, features))
+    structure = Structure(map_columns(number, features))
     if not flat:
         raise ValueError("features is empty. Name at least one, or pass None to infer them.")
     return flat, structure

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from dali_torch.columns import Items
 from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import Reader, Request
-from dali_torch.features import Items
 from dali_torch.jit import I64
 from dali_torch.transforms.each import Transform, call, private, stack
 from dali_torch.transforms.finish import Target

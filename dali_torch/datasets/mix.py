@@ -14,13 +14,12 @@ import numpy as np
 import torch
 import xxhash
 
-from dali_torch.columns import Mismatch, concatenate, map_columns, samples, take
+from dali_torch.columns import Items, Mismatch, concatenate, map_columns, samples, take
 from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import Reader, Request
 from dali_torch.datasets.subset import as_ours
 from dali_torch.draws import hash_of
 from dali_torch.errors import RowError
-from dali_torch.features import Items
 from dali_torch.jit import I64, Mask
 from dali_torch.sampling import Epoch, Lanes, interleave
 from dali_torch.storage.readahead import Range
