@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from dali_torch.errors import DataError
 from dali_torch.storage import s3
@@ -38,8 +37,7 @@ def write(uri: str, content: bytes) -> None:
 
 def remove(uri: str) -> None:
     if uri.startswith(s3.SCHEME):
-        bucket, key = s3.split(uri)
-        s3._retry(uri, lambda client: client.api.delete_object(Bucket=bucket, Key=key))
+        s3.delete(uri)
     else:
         Path(uri).unlink(missing_ok=True)
 
@@ -49,11 +47,7 @@ def inside(folder: str, name: str) -> str:
 
 
 def _upload(path: str, uri: str) -> None:
-    def attempt(client: Any) -> None:
-        with open(path, "rb") as file:
-            client.api.upload_fileobj(file, *s3.split(uri))
-
     try:
-        s3._retry(uri, attempt)
+        s3.upload(path, uri)
     except Denied:
         raise PermissionError("access is denied: the credentials need s3:PutObject") from None

@@ -1,4 +1,4 @@
-"""The three things that we ask of S3: a listing, an object's size and version, and a range of its bytes."""
+"""What we ask of S3: a listing, an object's size and version, a range of its bytes, and to store or delete it."""
 
 from __future__ import annotations
 
@@ -73,6 +73,19 @@ def list_pages(folder: str, stem: str) -> Iterator[Page]:
 def read_into(uri: str, size: int, version: str, offset: int, view: memoryview) -> None:
     """Fill a non-empty `view` of bytes from `offset` of the object, which must still have this size and version."""
     _retry(uri, partial(_read_once, uri, size, version, offset, view))
+
+
+def upload(path: str, uri: str) -> None:
+    def attempt(client: Client) -> None:
+        with open(path, "rb") as file:
+            client.api.upload_fileobj(file, *split(uri))
+
+    _retry(uri, attempt)
+
+
+def delete(uri: str) -> None:
+    bucket, key = split(uri)
+    _retry(uri, lambda client: client.api.delete_object(Bucket=bucket, Key=key))
 
 
 def _page(reply: dict[str, Any], prefix: str) -> Page:
