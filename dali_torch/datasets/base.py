@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from dali_torch.columns import samples
 from dali_torch.datasets.callers import accelerate_shards
+from dali_torch.datasets.iteration import SampleIterator, length_for
+from dali_torch.datasets.passes import PassCounter, draw_seed
 from dali_torch.datasets.reader import Reader, Replacements, Request
 from dali_torch.draws import Draws
 from dali_torch.jit import I64
@@ -22,11 +23,6 @@ from dali_torch.ranks import process_group
 from dali_torch.sampling import MAX_SAMPLES, Epoch, Lanes
 from dali_torch.storage.readahead import Range, window_records
 from dali_torch.transforms.finish import Target
-
-
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    device = generator.device if generator else "cpu"
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def snapshot(*values: object) -> bytes:
@@ -66,8 +62,6 @@ class Dataset(IterableDataset[Any]):
         world_size: int | None = None,
         on_error: str = "raise",
     ) -> None:
-        from dali_torch.datasets.iteration import PassCounter
-
         if on_error not in ("raise", "replace"):
             raise ValueError(f"on_error must be 'raise' or 'replace', not {on_error!r}.")
         self.shuffle, self.rank, self.world_size, self.on_error = shuffle, rank, world_size, on_error
@@ -128,14 +122,11 @@ class Dataset(IterableDataset[Any]):
         if size > MAX_SAMPLES:
             raise ValueError(f"An epoch of {size:,} samples is over the limit of {MAX_SAMPLES:,}.")
         if (caller := sys._getframe(1)).f_code is DataLoader.__len__.__code__:
-            from dali_torch.datasets.iteration import length_for
-
             return length_for(self, size, caller.f_locals["self"])
         return size
 
     def __iter__(self) -> Iterator[Any]:
-        from dali_torch.datasets.custom import Custom
-        from dali_torch.datasets.iteration import SampleIterator
+        from dali_torch.datasets.custom import Custom  # It subclasses this class.
 
         return SampleIterator(self if type(self).__getitem__ is Dataset.__getitem__ else Custom(self))
 
@@ -158,7 +149,7 @@ class Dataset(IterableDataset[Any]):
         return samples(loaded.batch)
 
     def __add__(self, other: Any) -> Any:
-        from dali_torch.datasets.mix import Mix
+        from dali_torch.datasets.mix import Mix  # It subclasses this class.
 
         return Mix([self, other])
 

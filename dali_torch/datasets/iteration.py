@@ -10,23 +10,22 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from dali_torch.columns import samples, split
 from dali_torch.datasets.callers import Fetch, accelerate_shards, current_fetch
 from dali_torch.datasets.handover import Whole, as_collated, shared
+from dali_torch.datasets.passes import draw_seed
 from dali_torch.datasets.reader import Reader, Replacements, Request
 from dali_torch.datasets.schedule import Dealt
 from dali_torch.datasets.state import State
-from dali_torch.draws import hash_of
 from dali_torch.jit import I64
 from dali_torch.ranks import placement
 from dali_torch.sampling import Deal, Epoch
@@ -39,55 +38,7 @@ from dali_torch.transforms.finish import Target, finish
 if TYPE_CHECKING:
     from dali_torch.datasets.base import Dataset
 
-# The cells must stay under 32 KiB. torch copies more with OpenMP, which hangs in a forked process.
-_MAX_WORKERS = 400
-_PASSES = 8
 _PEEK_STEPS = 4  # More steps than a worker prefetches when the caller takes one.
-
-
-class PassCounter:
-    """Gives all workers of one pass over a dataset the same epoch, though each has its own copy of the dataset.
-
-    The first worker to begin a pass writes its epoch down for the others, in shared memory. Worker 0 writes down the
-    epoch of the pass after. Workers of other passes, late or killed, cannot put them out of step.
-    """
-
-    def __init__(self) -> None:
-        # Row 0: the next epoch, and the number of `set_epoch` calls. Each other row is a recent pass: its key, epoch
-        # and stamp, and the stamp that each worker last took from it.
-        self.__setstate__({"_cells": torch.zeros(1 + _PASSES, 3 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
-
-    def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
-        self._cells, self._begun = state["_cells"], 0  # A deep copy's cells are private.
-        with suppress(RuntimeError):  # Only torch's workers need /dev/shm.
-            self._cells.share_memory_()
-
-    def set_epoch(self, epoch: int) -> None:
-        self._cells[0, 0] = epoch
-        self._cells[0, 1] += 1
-
-    def begin(self) -> tuple[int, int]:
-        """The epoch of a new pass, and a ticket for `follow_with`."""
-        info, cells = get_worker_info(), self._cells.numpy()
-        if info is None:
-            return int(cells[0, 0]), int(cells[0, 1])
-        if info.num_workers > _MAX_WORKERS:
-            raise ValueError(f"{info.num_workers} workers are over the limit of {_MAX_WORKERS}.")
-        if not self._cells.is_shared():
-            raise RuntimeError("torch's workers need room in /dev/shm. Enlarge it, or use dali_torch's DataLoader.")
-        self._begun += 1
-        key = (hash_of(info.seed - info.id, info.num_workers) >> 2) + self._begun
-        row = cells[1 + key % _PASSES]
-        if row[0] != key or row[3 + info.id] == row[2]:  # A script that seeds torch each epoch repeats a key.
-            epoch, calls = cells[0, :2].tolist()
-            row[1:3] = epoch, hash_of(key, epoch, calls) >> 1
-            row[0] = key
-        row[3 + info.id] = row[2]
-        return int(row[1]), int(cells[0, 1])
-
-    def follow_with(self, epoch: int, ticket: int) -> None:
-        if self._cells[0, 1] == ticket:
-            self._cells[0, 0] = epoch
 
 
 def _placement(dataset: Dataset) -> tuple[int, int]:
@@ -108,8 +59,6 @@ def length_for(dataset: Dataset, size: int, loader: Any) -> int:
 
 class SampleIterator(Iterator[Any]):
     def __init__(self, dataset: Dataset) -> None:
-        from dali_torch.datasets.base import draw_seed
-
         info = get_worker_info()
         self._dataset = dataset
         self._worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
