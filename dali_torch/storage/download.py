@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import http.client
 import io
-import math
-import os
 import ssl
 import time
 import urllib.error
@@ -19,6 +17,7 @@ import filelock
 from tqdm import tqdm
 
 from dali_torch.errors import DataError
+from dali_torch.storage.settings import number_at_least
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
@@ -48,8 +47,8 @@ def locked(path: Path) -> Iterator[None]:
 
 def download(url: str, md5: str | None, limit: int, advice: str) -> bytes:
     """The bytes at `url`, at most `limit` of them, checked against `md5` if it is given. `advice` ends any error."""
-    timeout = _setting("DALI_TORCH_DOWNLOAD_TIMEOUT", default=30, least=0.001)
-    retries = int(_setting("DALI_TORCH_DOWNLOAD_RETRIES", default=5, least=0))
+    timeout = number_at_least("DALI_TORCH_DOWNLOAD_TIMEOUT", default=30, least=0.001)
+    retries = int(number_at_least("DALI_TORCH_DOWNLOAD_RETRIES", default=5, least=0))
     received = io.BytesIO()
     wrong_md5s = set()
     with tqdm(desc=without_query(url).rpartition("/")[2], unit="B", unit_scale=True, mininterval=1) as progress:
@@ -109,14 +108,3 @@ def _is_lasting(error: Exception) -> bool:
         return error.code < 500 and error.code not in (408, 429)
     reason = getattr(error, "reason", None)
     return isinstance(error, _TooLarge | http.client.InvalidURL) or isinstance(reason, ssl.SSLCertVerificationError)
-
-
-def _setting(variable: str, default: float, least: float) -> float:
-    text = os.environ.get(variable, "").strip()
-    try:
-        value = float(text or default)
-    except ValueError:
-        value = math.nan
-    if not least <= value < math.inf:
-        raise ValueError(f"{variable} is {text!r}. Set it to a number of at least {least}, or unset it.")
-    return value

@@ -6,12 +6,24 @@ import math
 import os
 
 
-def positive_number(variable: str, default: float) -> float:
-    text = os.environ.get(variable)
+def _read(variable: str, default: float) -> tuple[str, float]:
+    """The text, and its value: NaN if it is not a number."""
+    text = os.environ.get(variable, "").strip()
     try:
-        value = float(text or default)
+        return text, float(text or default)
     except ValueError:
-        value = math.nan
+        return text, math.nan
+
+
+def positive_number(variable: str, default: float) -> float:
+    text, value = _read(variable, default)
     if not 0 < value < math.inf:
         raise ValueError(f"{variable} must be a positive number, not {text!r}.")
+    return value
+
+
+def number_at_least(variable: str, default: float, least: float) -> float:
+    text, value = _read(variable, default)
+    if not least <= value < math.inf:
+        raise ValueError(f"{variable} is {text!r}. Set it to a number of at least {least}, or unset it.")
     return value
