@@ -63,7 +63,8 @@ def test_the_sources_memory_is_reused_and_batches_do_not_share_it(tmp_path, chan
     expected, batches = list(map(whole.reader(target).read, requests)), [reader.read(requests[0])]
     memories = [scratch.memory for scratch in reader._reused._scratches]
     batches += map(reader.read, requests[1:])
-    assert len(memories) == 6 and [scratch.memory for scratch in reader._reused._scratches] == memories
+    assert len(memories) == 4  # Two views each, of the inner Mix and of the last part.
+    assert [scratch.memory for scratch in reader._reused._scratches] == memories
     assert_same(batches, expected)
 
 
