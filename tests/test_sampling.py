@@ -79,3 +79,12 @@ def test_dealing(policy):
             resumed = [steps_of(Deal(size, reached, batch, rank, world, policy)) for rank in range(world)]
             assert resumed == [rank[taken:] for rank in ranks]
         assert {deal.reached(max(counts)) for deal in deals} == {size}
+
+
+@pytest.mark.parametrize("start", [0, 10])
+def test_fewer_samples_than_ranks_names_each_way_on(start):
+    with pytest.raises(ValueError, match=r"2 samples .*3 ranks.*last_batch='pad'.*'drop'.*'uneven'") as caught:
+        Deal(start + 2, start, 4, 0, 3, "split")
+    assert ("after load_state_dict, call set_epoch(state['epoch'] + 1)" in str(caught.value)) == (start > 0)
+    for way, steps in {"pad": [1, 1, 1], "drop": [0, 0, 0], "uneven": [1, 1, 0]}.items():
+        assert [Deal(start + 2, start, 4, rank, 3, way).steps for rank in range(3)] == steps
