@@ -41,7 +41,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, cli):
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         subprocess.run([sys.executable, "-m", "dali_torch", "index", path], stderr=terminal, check=True)
         terminal.write(b"end")
-        assert b"Indexing" in screen.read(4096)
+        shown = b""
+        while not shown.endswith(b"end"):  # A terminal hands over its output in pieces.
+            shown += screen.read(4096)
+        assert b"Indexing" in shown
 
 
 @pytest.mark.parametrize("command", ["inspect", "index", "verify", "preview", "bench"])

@@ -32,6 +32,14 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr(s3, "FIRST_PAUSE_SECONDS", 0)
 
 
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    """Ports are used again, so an earlier test's server could pass for this one's."""
+    monkeypatch.setattr(s3, "_reached", set())
+    monkeypatch.setattr(s3_client, "_clients", {})
+    monkeypatch.setattr(s3_client, "_regions", {})
+
+
 @pytest.fixture
 def file(bucket, proxy):
     file = Finder().get(bucket.put("a", DATA))
