@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -13,15 +14,17 @@ import numpy as np
 import torch
 import xxhash
 
-from dali_torch.columns import Mismatch, concatenate, map_columns, take
+from dali_torch.columns import Items, Mismatch, concatenate, map_columns, samples, take
 from dali_torch.datasets.base import Dataset
 from dali_torch.datasets.reader import Reader, Request
 from dali_torch.datasets.subset import as_ours
 from dali_torch.draws import hash_of
 from dali_torch.errors import RowError
-from dali_torch.jit import I64
+from dali_torch.jit import I64, Mask
 from dali_torch.sampling import Epoch, Lanes, interleave
 from dali_torch.storage.readahead import Range
+from dali_torch.storage.scratch import PrivateMemory, Scratch
+from dali_torch.transforms.each import private
 from dali_torch.transforms.finish import Target
 
 
@@ -70,7 +73,8 @@ class Mix(Dataset):
         unshuffled = Lanes(world_size, 1) if self.weighted and not shuffle else None
         return super().lanes(shuffle, world_size, memory) or unshuffled
 
-    def stream(self, epoch: Epoch, places: I64) -> I64:
+    def _turns(self, epoch: Epoch, places: I64) -> Iterator[tuple[int, Mask, I64]]:
+        """For each dataset that has some of the places: its number, their rows, and their places in its own stream."""
         if not epoch.lanes:
             places = epoch.places(places, len(self))
         if self.weighted or epoch.shuffle:
@@ -78,19 +82,25 @@ class Mix(Dataset):
         else:
             sources = np.searchsorted(np.cumsum(self.counts), places, "right")
             items = places - np.cumsum([0, *self.counts])[sources]
-        ids = np.empty_like(places)
         for number in np.unique(sources).tolist():
-            source, rows, count = self.datasets[number], sources == number, self.counts[number]
+            rows, length = sources == number, len(self.datasets[number])
+            yield number, rows, (epoch.number * self.counts[number] % length + items[rows]) % length
+
+    def stream(self, epoch: Epoch, places: I64) -> I64:
+        ids = np.empty_like(places)
+        for number, rows, turns in self._turns(epoch, places):
+            source = self.datasets[number]
             # A dataset that an epoch does not use up keeps one order, so that all its samples come equally often.
-            own = Epoch(
-                hash_of(epoch.seed, number), 0 if count % len(source) else epoch.number, epoch.shuffle, epoch.lanes
-            )
-            turns = (epoch.number * count % len(source) + items[rows]) % len(source)
+            order = 0 if self.counts[number] % len(source) else epoch.number
+            own = Epoch(hash_of(epoch.seed, number), order, epoch.shuffle, epoch.lanes)
             ids[rows] = self.bases[number] + source.stream(own, turns)
         return ids
 
     def ids_of(self, indexes: I64) -> I64:
-        return self.stream(Epoch(0, 0, False), super().ids_of(indexes))
+        ids = np.empty_like(indexes)
+        for number, rows, turns in self._turns(Epoch(0, 0, False), super().ids_of(indexes)):
+            ids[rows] = self.bases[number] + self.datasets[number].ids_of(turns)
+        return ids
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(
@@ -141,6 +151,25 @@ def _by_source(bases: I64, ids: I64) -> Iterator[tuple[int, I64, I64]]:
         yield number, rows, ids[rows] - bases[number]
 
 
+class _Reused(threading.local):
+    """Memory for the sources' pictures until they are merged. Faults on fresh pages would cost more than the merge."""
+
+    def __init__(self) -> None:
+        self._scratches: list[Scratch] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reused, ()
+
+    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+        size = rows * math.prod(shape) * dtype.itemsize
+        if not size:
+            return private(rows, shape, dtype, channels_last)
+        if all(scratch.in_use for scratch in self._scratches):
+            self._scratches.append(Scratch(PrivateMemory))
+        flat = torch.from_numpy(next(each for each in self._scratches if not each.in_use).take(size)).view(dtype)
+        return flat.view(rows, *shape[1:], shape[0]).movedim(-1, 1) if channels_last else flat.view(rows, *shape)
+
+
 class _MixReader(Reader):
     def __init__(self, mix: Mix, target: Target) -> None:
         readers = [source.reader(replace(target, alone=False)) for source in mix.datasets]
@@ -148,7 +177,7 @@ class _MixReader(Reader):
             # Rows can only be joined before the device's transforms if those are the same for all.
             on_host = replace(target, alone=False, device=torch.device("cpu"), decode="host")
             readers = [source.reader(on_host) for source in mix.datasets]
-        self._readers, self._bases, self._target = readers, mix.bases, target
+        self._readers, self._bases, self._target, self._reused = readers, mix.bases, target, _Reused()
         self.size, self.replaces, self.programs = mix.size, mix.on_error == "replace", readers[0].programs
         self.per_sample = any(reader.per_sample for reader in readers)
         self.users_code = any(reader.users_code for reader in readers)
@@ -181,10 +210,12 @@ class _MixReader(Reader):
             reader.warm()
 
     def read(self, request: Request) -> Any:
-        batches, groups = [], []
+        batches, groups, stacked = [], [], self._target.stacked
         for number, rows, own in _by_source(self._bases, request.ids):
             try:
-                batches.append(self._readers[number].read(request.part(rows, own)))
+                batches.append(
+                    self._readers[number].read(request.part(rows, own, self._reused if stacked else private))
+                )
             except RowError as error:
                 error.row = int(rows[error.row])
                 raise
@@ -192,9 +223,13 @@ class _MixReader(Reader):
         order = np.concatenate(groups).argsort()
 
         def merge(*parts: Any) -> Any:
-            if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 4:
+            pictures = isinstance(parts[0], torch.Tensor) and parts[0].ndim == 4
+            if not stacked and (pictures or any(isinstance(part, Items) for part in parts)):
+                # Samples that are wanted one by one may differ, and one source may have stacked what another has not.
+                return take(Items(sample for part in parts for sample in samples(part)), order)
+            if not pictures:
                 return take(concatenate(*parts), order)
-            concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))
+            concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))  # Checks the forms.
             out = request.allocate(len(order), tuple(parts[0].shape[1:]), parts[0].dtype, self._target.channels_last)
             for rows, part in zip(groups, parts, strict=True):
                 for row, picture in zip(rows.tolist(), part, strict=True):
