@@ -22,8 +22,8 @@ import torchvision
 
 from benchmarks import pictures
 from benchmarks.environments import ROOT, UnavailableError
-from benchmarks.gpu_trial import trial
-from benchmarks.jobs import Data, Job
+from benchmarks.gpu_trial import GpuJob, trial
+from benchmarks.jobs import Data
 from benchmarks.report import table
 from dali_torch.ranks import core_share
 from tests.cifar import random_split, write_archive
@@ -45,11 +45,13 @@ class Temporary(Data):
         return self.folder / self.name
 
 
-def jobs_in(folder: Path, smoke: bool) -> list[Job]:
-    cifar, photos = Temporary("cifar", 50_000, folder=folder), Temporary("imagenet", 8192, folder=folder)
+def jobs_in(folder: Path, smoke: bool) -> list[GpuJob]:
+    cifar, photos = Temporary("cifar", 50_000, folder=folder), Temporary("imagenet", 16_384, folder=folder)
+    recipe: dict[str, Any] = {"recipe": "train", "source": "folder", "ours": "ours ours-device"}
     jobs = [
-        Job("cifar", cifar, "torch dali", "cifar", 512, 32, "cifar"),
-        Job("imagenet", photos, "torch torchvision-decoder dali", "train", source="folder", ours="ours ours-device"),
+        GpuJob("cifar", cifar, "torch dali", "cifar", 512, 32, "cifar"),
+        GpuJob("imagenet", photos, "torch torchvision-decoder dali", trains=True, **recipe),
+        GpuJob("imagenet-2-cores", photos, "torchvision-decoder dali", cores=2, **recipe),
     ]
     return [replace(job, data=replace(job.data, count=10), batch=5, size=32) for job in jobs] if smoke else jobs
 
@@ -85,11 +87,11 @@ def suite_passes(device: str) -> bool:
         return False
 
 
-def entries(jobs: list[Job]) -> list[tuple[Job, str]]:
+def entries(jobs: list[GpuJob]) -> list[tuple[GpuJob, str]]:
     return [(job, name) for job in jobs for name in f"{job.ours} {job.peers}".split()]
 
 
-def run(jobs: list[Job], device: str, smoke: bool, deadline: float) -> tuple[Trials, Errors]:
+def run(jobs: list[GpuJob], device: str, smoke: bool, deadline: float) -> tuple[Trials, Errors]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     trials: Trials = defaultdict(list)
     errors: Errors = {}
@@ -105,7 +107,7 @@ def run(jobs: list[Job], device: str, smoke: bool, deadline: float) -> tuple[Tri
     return trials, errors
 
 
-def row(job: Job, name: str, trials: Trials, errors: Errors) -> list[str]:
+def row(job: GpuJob, name: str, trials: Trials, errors: Errors) -> list[str]:
     def alone(name: str) -> float:
         return statistics.median([found["alone"] for found in trials[job.name, name]] or [0])
 
@@ -136,7 +138,7 @@ def main() -> int:
     passed = options.no_suite or suite_passes(options.device)
     with tempfile.TemporaryDirectory(prefix="dali_torch-gpu-") as folder:
         os.environ["DALI_TORCH_CACHE"] = str(Path(folder) / "cache")
-        cifar, imagenet = jobs = jobs_in(Path(folder), options.smoke)
+        cifar, imagenet, _ = jobs = jobs_in(Path(folder), options.smoke)
         write_cifar(cifar.data)
         source = write_photos(imagenet.data)
         trials, errors = run(jobs, options.device, options.smoke, deadline)

@@ -61,7 +61,7 @@ def torchvision_decoder(job: Job, device: torch.device) -> Batches:
         yield normalise(torch.stack([crop(picture) for picture in pictures])), labels.to(device, non_blocking=True)
 
 
-def dali(job: Job, device: torch.device) -> Batches:
+def dali(job: Job, device: torch.device, hardware_share: float = 0.65, depth: int = 4, threads: int = 0) -> Batches:
     """DALI from this environment, else from the one that `make bench` has installed it in."""
     packages = f"lib/python{sysconfig.get_python_version()}/site-packages"
     sys.path.append(str(ROOT / ".peers" / DALI.name / packages))
@@ -71,7 +71,9 @@ def dali(job: Job, device: torch.device) -> Batches:
     from benchmarks.contenders.dali import NORMALISE, read
 
     on_gpu = device.type == "cuda"
-    pipeline = Pipeline(batch_size=job.batch, num_threads=core_share(), device_id=device.index if on_gpu else None)
+    pipeline = Pipeline(
+        job.batch, threads or core_share(), device.index if on_gpu else None, prefetch_queue_depth=depth
+    )
     with pipeline:
         if job.source == "cifar":
             images, labels = fn.external_source(_padded_cifar(job), num_outputs=2, layout=["HWC", ""])
@@ -80,7 +82,8 @@ def dali(job: Job, device: torch.device) -> Batches:
         else:
             (encoded, labels), place = read(job), {}
             area = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "adjust_orientation": False}
-            images = fn.decoders.image_random_crop(encoded, device="mixed" if on_gpu else "cpu", **area)
+            hints = {"hw_decoder_load": hardware_share, "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
+            images = fn.decoders.image_random_crop(encoded, **area, **({"device": "mixed"} | hints if on_gpu else {}))
             images = fn.resize(images, size=(job.size, job.size), interp_type=types.INTERP_LINEAR, antialias=True)
         flip = fn.random.coin_flip()
         images = fn.crop_mirror_normalize(images, crop=(job.size, job.size), mirror=flip, **place, **NORMALISE)

@@ -7,6 +7,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice, repeat
 from multiprocessing.connection import Connection
 from typing import Any
@@ -20,8 +21,15 @@ from benchmarks.environments import UnavailableError
 from benchmarks.gpu_contenders import CONTENDERS, Batches
 from benchmarks.jobs import Job
 from dali_torch import get_device
+from dali_torch.ranks import core_share
 
 Step = Callable[[Tensor, Tensor], Any]
+
+
+@dataclass(frozen=True)
+class GpuJob(Job):
+    cores: int | None = None  # if not all may be used
+    trains: bool = False  # whether it is timed beside a training step too
 
 
 def resnet_step(device: torch.device) -> Step:
@@ -52,27 +60,33 @@ def rate(batches: Batches, step: Step, count: int, seconds: float, device: torch
     return samples / (time.perf_counter() - start)
 
 
-def measure(name: str, job: Job, device_name: str, seconds: float) -> dict[str, Any]:
+def measure(name: str, job: GpuJob, device_name: str, seconds: float) -> dict[str, Any]:
+    if job.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
+        torch.set_num_threads(job.cores)
     device, epoch = get_device(device_name), job.data.count // job.batch
+    turn = min(epoch, max(core_share(), 8))  # Each of torch's workers makes whole batches, so they come in bursts.
     found: dict[str, Any] = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"}
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    train = None if job.source == "cifar" else resnet_step(device)
+    train = resnet_step(device) if job.trains else None
     if train:
         images = torch.randn(job.batch, 3, job.size, job.size, device=device)
         resident = repeat((images, torch.zeros(job.batch, dtype=torch.int64, device=device)))
-        rate(resident, train, 1 + epoch // 8, 0, device)
-        found["resident"] = rate(resident, train, 1, seconds / 2, device)
+        rate(resident, train, turn // 2, 0, device)
 
     with contextlib.closing(CONTENDERS[name](job, device)) as batches:
         first = next(batches)
         assert all(column.device == device for column in first), "the batch is not on the device"
         check([column.cpu() for column in first], job)
         # Each part follows one that takes batches as fast as they come, so none starts on a full prefetch queue.
-        rate(batches, lambda *_: None, epoch, 0, device)
-        found["alone"] = rate(batches, lambda *_: None, epoch, seconds, device)
+        rate(batches, lambda *_: None, epoch if name.startswith("ours") else turn, seconds / 3, device)
+        found["alone"] = rate(batches, lambda *_: None, turn, seconds, device)
         if train:
-            found["beside"] = rate(batches, train, epoch, seconds, device)
+            rate(batches, train, 2, 0, device)
+            found["beside"] = rate(batches, train, turn, seconds, device)
+    if train:
+        found["resident"] = rate(resident, train, turn, seconds, device)
     return found
 
 
@@ -87,7 +101,7 @@ def _report(pipe: Connection, *arguments: Any) -> None:
         pipe.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
 
 
-def trial(name: str, job: Job, device_name: str, seconds: float, timeout: float) -> dict[str, Any]:
+def trial(name: str, job: GpuJob, device_name: str, seconds: float, timeout: float) -> dict[str, Any]:
     """It forks, so the caller must not have touched CUDA. Raises `UnavailableError`."""
     context = multiprocessing.get_context("fork")
     results, pipe = context.Pipe(duplex=False)

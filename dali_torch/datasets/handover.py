@@ -51,7 +51,7 @@ def as_collated(batch: Any, sent: bool, in_sequence: bool = False) -> Any:
     return getattr(batch, "_make", list)(parts)
 
 
-def shared(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
+def shared(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False) -> Tensor:
     """Memory that torch passes to another process without a copy."""
     size = rows * math.prod(shape) * dtype.itemsize
     if size <= _SMALL_BYTES or channels_last:

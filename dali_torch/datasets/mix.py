@@ -160,7 +160,9 @@ class _Reused(threading.local):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Reused, ()
 
-    def __call__(self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+    def __call__(
+        self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False
+    ) -> torch.Tensor:
         size = rows * math.prod(shape) * dtype.itemsize
         if not size:
             return private(rows, shape, dtype, channels_last)

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_torch.columns import map_columns, split
-from dali_torch.features import Items
+from dali_torch.columns import Items, map_columns, split
 from dali_torch.transforms.finish import Program, Unfinished
 
 # The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
@@ -100,7 +99,7 @@ class Transfer:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        """On CUDA, makes the copy stream current. The current device is per thread, and pinning opens a context on it."""
+        """Makes the copy stream current, and the device too: that is per thread, and pinning opens a context on it."""
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))

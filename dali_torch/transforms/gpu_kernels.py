@@ -180,7 +180,7 @@ def to_pixels(space: tl.tensor, halves: tl.tensor, places: tl.tensor, LANES: tl.
 
 @triton.jit
 def _axis(head: tl.tensor, turn: tl.constexpr, at: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """For output pixels `at` of an axis: their first sources and weights, and the axis's taps, last pixel and stride."""
+    """The first sources and weights of output pixels `at`, and their axis's taps, last pixel and stride."""
     fields = head + turn * AXIS_WORDS
     taps, count = head + tl.load(fields + TAPS), tl.load(fields + COUNT)
     last, stride = tl.load(fields + EXTENT) - 1, tl.load(fields + STRIDE)
