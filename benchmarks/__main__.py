@@ -6,6 +6,8 @@ The first run installs the peers under `.peers/` and writes the data under `out/
 process, and nothing else runs beside it: see `benchmarks.trial` for what the clock covers. The first round tries each
 peer's plausible settings, and later rounds use the best; ours has its defaults. The notes in the table say where a
 peer does less than the job. The jobs are in `benchmarks.jobs`.
+
+`python -m benchmarks.report FILE ...` prints the tables again from `--json` files.
 """
 
 import argparse
@@ -39,7 +41,7 @@ def arguments() -> argparse.Namespace:
 
 
 def contenders(job: Job, only: list[str] | None) -> list[str]:
-    """With `only`, "ours" stands for whichever interface of ours the job is about."""
+    """With `only`, "ours" stands for the job's first interface of ours."""
     names = f"{job.ours} {job.peers}".split()
     return [name for name in names if only is None or name in only or ("ours" in only and name == names[0])]
 
@@ -77,7 +79,7 @@ def main() -> int:
                 results[job.name] = run(runner, job.tiny() if options.smoke else job, names)
                 if options.json:  # after every job, so that an interrupted run keeps what it has
                     options.json.write_text(json.dumps(report.as_json(results), indent=1) + "\n")
-    print(report.markdown(results))
+    print(report.markdown(results, [report.machine()]))
     return int(any(result.ours and result.error for rows in results.values() for result in rows))
 
 

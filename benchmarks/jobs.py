@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -78,7 +79,8 @@ class Job:
     size: int = 224
     source: Literal["records", "folder", "cifar", "s3", "mix"] = "records"
     start: Literal["steady", "first", "cold"] = "steady"
-    ours: str = "ours"  # our contenders; ratios are the first one's
+    ours: str = "ours"  # our contenders; outside the grid, ratios are the first one's
+    what: str = ""  # for the tables, in Markdown
 
     @property
     def views(self) -> int:
@@ -112,62 +114,122 @@ RAGGED = Data("ragged", 2**19, (Field("ids", "int", 60, ragged=True), Field("wei
 STRINGS = Data("strings", 2**19, (Field("user", "byte"), Field("text", "byte", size=200), LABEL))
 SEQUENCES = Data("sequences", 2**18, (Field("tokens", "int", 40, ragged=True, sequence=True), LABEL))
 ONE_FILE = Data("one-file", 2**24, (LABEL,), files=1)
+FORTY = Data("40-scalars", 2**18, scalars(13, 26))
+GZIP = replace(CRITEO, name="gzip", count=2**19, gzip=True)
+PNG = Data("png-32", 10240, pictures="png")
+JPEG_12MP = Data("jpeg-12mp", 128, pictures="12-megapixel")
+PROGRESSIVE = Data("progressive", 1024, pictures="progressive")
+JPEG_420 = Data("jpeg-420", 4096, pictures="4:2:0")
+SMALL_RECORDS = Data("20-bytes", 2**21, (LABEL,))
+LARGE_RECORDS = Data("5-mb", 128, (Field("blob", "byte", size=5_000_000), LABEL))
+MANY_FEATURES = Data("1000-features", 8192, scalars(500, 499))
+MANY_FILES = replace(CRITEO, name="2000-files", count=512_000, files=2000)
 
-FAST = "dali turboloader spdl"  # those that can be fastest on JPEGs as they are
-EVERY = f"{FAST} ffcv tf.data torch"
+FAST = "dali turboloader spdl ffcv"  # those that can be fastest on JPEGs
+EVERY = f"{FAST} tf.data torch"
 TABLES = "tf.data dali"
+INTERFACES = {
+    "ours": "Our loader",
+    "ours-torch-loader": "torch's loader",
+    "ours-dali-iterator": "DALI iterator",
+    "ours-torchrun": "torchrun, 2 ranks",
+    "ours-cli": "`dali-torch bench`",
+}
+grid = partial(Job, ours=" ".join(INTERFACES))
 
 GROUPS = {
     "headline": [
-        Job("train", IMAGENET, EVERY, "train"),
-        Job("first-epoch", IMAGENET_LONG, EVERY, "train", start="first"),
-        Job("validation", IMAGENET, "dali spdl ffcv tf.data torch", "validation"),
-        Job("tabular", CRITEO, f"{TABLES} torch", batch=4096),
-        Job("tabular-40", Data("40-scalars", 2**18, scalars(13, 26)), f"{TABLES} torch", batch=4096),
+        Job("train", IMAGENET, EVERY, "train", what="RandomResizedCrop(224), flip, normalise; second epoch on"),
+        Job("first-epoch", IMAGENET_LONG, EVERY, "train", start="first", what="`train` with an empty cache"),
+        Job(
+            "validation",
+            IMAGENET,
+            "dali spdl ffcv tf.data torch",
+            "validation",
+            what="Resize(256), CenterCrop(224), normalise",
+        ),
+        Job(
+            "tabular",
+            CRITEO,
+            f"{TABLES} torch",
+            batch=4096,
+            what="13 floats, 26 ints and a label as three features, shuffled, batch 4,096",
+        ),
+        Job("tabular-40", FORTY, f"{TABLES} torch", batch=4096, what="`tabular` as 40 features"),
     ],
     "datasets": [
-        Job("folder", IMAGENET, f"{FAST} torch", "train", source="folder"),
-        Job("cifar", CIFAR, "torch-ops dali torch", "cifar", 512, 32, "cifar"),
+        Job("folder", IMAGENET, f"{FAST} torch", "train", source="folder", what="`ImageFolder`, train recipe"),
+        Job(
+            "cifar",
+            CIFAR,
+            "torch-ops dali torch",
+            "cifar",
+            512,
+            32,
+            "cifar",
+            what="RandomCrop(32, padding=4), flip, normalise, batch 512",
+        ),
     ],
     "augment": [
-        Job("trivial-augment", IMAGENET, "torch", "trivial-augment"),
-        Job("simclr", replace(IMAGENET, count=512), "torch", "simclr", batch=64),
-        Job("auto-augment", CIFAR, "torch", "auto-augment", 512, 32, "cifar"),
+        Job("trivial-augment", IMAGENET, "torch", "trivial-augment", what="`train`, TrivialAugmentWide, RandomErasing"),
+        Job("simclr", replace(IMAGENET, count=512), "torch", "simclr", batch=64, what="SimCLR's two views"),
+        Job("auto-augment", CIFAR, "torch", "auto-augment", 512, 32, "cifar", what="CIFAR with AutoAugment"),
     ],
     "records": [
-        Job("ragged", RAGGED, "tf.data", batch=4096),
-        Job("strings", STRINGS, "tf.data", batch=4096),
-        Job("sequences", SEQUENCES, "tf.data", batch=4096),
-        Job("gzip", replace(CRITEO, name="gzip", count=2**19, gzip=True), "tf.data", batch=4096),
-        Job("index", ONE_FILE, "tfrecord2idx", batch=ONE_FILE.count, start="first", ours="ours-index"),
+        Job("ragged", RAGGED, "tf.data", batch=4096, what="Ragged ints and floats"),
+        Job("strings", STRINGS, "tf.data", batch=4096, what="Two strings"),
+        Job("sequences", SEQUENCES, "tf.data", batch=4096, what="SequenceExamples"),
+        Job("gzip", GZIP, "tf.data", batch=4096, what="`tabular` as gzip, second epoch on"),
+        Job(
+            "index",
+            ONE_FILE,
+            "tfrecord2idx",
+            batch=ONE_FILE.count,
+            start="first",
+            ours="ours-index",
+            what="`dali-torch index` on small records, start-up included",
+        ),
     ],
     # DALI makes a request for each record, one at a time: in batches of 256 a trial would take it most of a minute.
-    "s3": [Job("s3-train", IMAGENET, "dali", "train", batch=64, source="s3", ours="ours ours-local")],
-    "wide": [
-        Job("png-32", Data("png-32", 10240, pictures="png"), "dali tf.data torch", "train", size=32),
-        Job("jpeg-160", JPEG_160, FAST, "train", size=128),
-        Job("jpeg-12mp", Data("jpeg-12mp", 128, pictures="12-megapixel"), FAST, "train", batch=16),
-        Job("progressive", Data("progressive", 1024, pictures="progressive"), FAST, "train"),
-        Job("jpeg-420", Data("jpeg-420", 4096, pictures="4:2:0"), FAST, "train"),
-        Job("20-bytes", Data("20-bytes", 2**21, (LABEL,)), TABLES, batch=4096),
-        Job("5-mb", Data("5-mb", 128, (Field("blob", "byte", size=5_000_000), LABEL)), f"{TABLES} torch", batch=8),
-        Job("1000-features", Data("1000-features", 8192, scalars(500, 499)), TABLES),
-        Job("2000-files", replace(CRITEO, name="2000-files", count=512_000, files=2000), TABLES, batch=4096),
-        Job("batch-1", IMAGENET, FAST, "train", batch=1),
-        Job("batch-32", IMAGENET, FAST, "train", batch=32),
-        Job("batch-4096", JPEG_160, FAST, "train", batch=4096, size=64),
-        Job("tabular-32", CRITEO, TABLES, batch=32),
-        Job("cold", IMAGENET_LONG, FAST, "train", start="cold"),
-        Job("tabular-cold", CRITEO, TABLES, batch=4096, start="cold"),
-        Job("mix", IMAGENET, FAST, "train", source="mix"),  # for the peers, two equal halves are one source
-    ],
-    "interfaces": [
-        job
-        for interface in ("torch-loader", "dali-iterator", "torchrun")
-        for job in (
-            Job(f"train-{interface}", IMAGENET, "dali turboloader", "train", ours=f"ours-{interface}"),
-            Job(f"tabular-{interface}", CRITEO, TABLES, batch=4096, ours=f"ours-{interface}"),
+    "s3": [
+        Job(
+            "s3-train",
+            IMAGENET,
+            "dali",
+            "train",
+            batch=64,
+            source="s3",
+            ours="ours ours-local",
+            what="Train recipe from SeaweedFS at 20 ms a request",
         )
+    ],
+    # Of the peers that read records, these have only those that come near the fastest.
+    "wide": [
+        Job("png-32", PNG, "dali spdl ffcv", "train", size=32, what="32-pixel PNGs"),
+        Job("jpeg-160", JPEG_160, FAST, "train", size=128, what="160-pixel JPEGs to 128 pixels"),
+        Job("jpeg-12mp", JPEG_12MP, FAST, "train", batch=16, what="12-megapixel JPEGs, batch 16"),
+        Job("progressive", PROGRESSIVE, FAST, "train", what="Progressive JPEGs"),
+        Job("jpeg-420", JPEG_420, FAST, "train", what="4:2:0 at quality 75"),
+        Job("20-bytes", SMALL_RECORDS, "tf.data", batch=4096, what="Records of 20 bytes"),
+        Job("5-mb", LARGE_RECORDS, TABLES, batch=8, what="Records of 5 MB"),
+        Job("1000-features", MANY_FEATURES, "tf.data", what="1,000 features a record"),
+        Job("2000-files", MANY_FILES, "tf.data", batch=4096, what="2,000 small files"),
+        Job("batch-1", IMAGENET, FAST, "train", batch=1, what="Train recipe, batch 1"),
+        Job("batch-32", IMAGENET, FAST, "train", batch=32, what="Train recipe, batch 32"),
+        Job("batch-4096", JPEG_160, FAST, "train", 4096, 64, what="160-pixel JPEGs to 64 pixels, batch 4,096"),
+        Job("tabular-32", CRITEO, "tf.data", batch=32, what="`tabular`, batch 32"),
+        Job("cold", IMAGENET_LONG, FAST, "train", start="cold", what="First epoch, cold page cache"),
+        Job("tabular-cold", CRITEO, "tf.data", batch=4096, start="cold", what="`tabular`, cold page cache"),
+    ],
+    # Each source has its fastest peer, and the fastest that takes no shortcut. To the peers, a mix is one source.
+    "grid": [
+        grid("grid-train", IMAGENET, "ffcv dali", "train", what="TFRecord, train recipe"),
+        grid("grid-tabular", CRITEO, "tf.data", batch=4096, what="TFRecord, tabular"),
+        grid("grid-gzip", GZIP, "tf.data", batch=4096, what="gzip TFRecord, tabular"),
+        grid("grid-s3", IMAGENET, "dali", "train", batch=64, source="s3", what="S3 at 20 ms, train recipe, batch 64"),
+        grid("grid-folder", IMAGENET, "turboloader dali", "train", source="folder", what="Folder, train recipe"),
+        grid("grid-cifar", CIFAR, "torch-ops", "cifar", 512, 32, "cifar", what="CIFAR, crop and flip"),
+        grid("grid-mix", IMAGENET, "turboloader dali", "train", source="mix", what="`Mix` of two, train recipe"),
     ],
 }
 JOBS = {job.name: job for jobs in GROUPS.values() for job in jobs}

@@ -1,20 +1,27 @@
-"""Results as Markdown and as JSON."""
+"""Results as Markdown and as JSON. `python -m benchmarks.report RESULTS.json ...` prints saved ones again."""
 
+import argparse
+import json
 import os
 import platform
 import statistics
 import subprocess
-from dataclasses import asdict
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from benchmarks.environments import ROOT
+from benchmarks.jobs import GROUPS, INTERFACES, JOBS, Job
 from benchmarks.runner import Result, fastest_peer
 
 Results = dict[str, list[Result]]
+Machine = dict[str, Any]
+Row = dict[str, str]  # cells by their heading
 
 
-def machine() -> dict[str, Any]:
+def machine() -> Machine:
     models = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     commit = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
     return {
@@ -27,9 +34,8 @@ def machine() -> dict[str, Any]:
     }
 
 
-def ratio(results: list[Result], other: Result | None) -> float | None:
+def ratio(ours: Result, other: Result | None) -> float | None:
     """Our speed over another contender's, where both were measured."""
-    ours = results[0]
     return ours.rate / other.rate if other and other is not ours and ours.ours and not ours.error else None
 
 
@@ -37,12 +43,28 @@ def times(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
-def s3_note(trials: list[dict[str, Any]]) -> list[str]:
+def speed(result: Result | None, *remarks: str) -> str:
+    if result is None or result.error:
+        return "failed" if result else ""
+    remark = ", ".join(filter(None, remarks))
+    return f"{result.rate:,.0f}" + f" ({remark})" * bool(remark)
+
+
+def named_speed(peer: Result | None) -> str:
+    return speed(peer, peer.contender, peer.shortcut) if peer else ""
+
+
+def rivals(results: list[Result]) -> tuple[Result | None, Result | None]:
+    """The fastest peer and, if that takes a shortcut, the fastest that takes none."""
+    fastest = fastest_peer(results)
+    return fastest, fastest_peer(results, same_work=True) if fastest and fastest.shortcut else None
+
+
+def s3_note(trials: list[dict[str, Any]], cores: int) -> list[str]:
     """What the server did while the clock ran, and the rate had it not taken its share of our cores."""
     if not sum(trial.get("gets", 0) for trial in trials):
         return []
     total = {name: sum(trial[name] for trial in trials) for name in ("gets", "bytes", "server_cpu", "samples")}
-    cores = len(os.sched_getaffinity(0))
     allowed = statistics.median(t["samples"] / (t["seconds"] - t["server_cpu"] / cores) for t in trials)
     return [
         f"{total['gets'] / max(total['bytes'], 1) * 1e6:.2f} GETs a MB",
@@ -51,18 +73,7 @@ def s3_note(trials: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def summary_row(job: str, results: list[Result]) -> list[str]:
-    ours, peer = results[0], fastest_peer(results)
-    return [
-        job,
-        "" if not ours.ours else "failed" if ours.error else f"{ours.rate:,.0f}",
-        f"{peer.rate:,.0f} ({peer.contender})" if peer else "",
-        times(ratio(results, peer)),
-        "; ".join(peer.trials[0]["notes"]) if peer else "",
-    ]
-
-
-def detail_row(job: str, result: Result, results: list[Result]) -> list[str]:
+def detail_row(job: str, result: Result, results: list[Result], cores: int) -> list[str]:
     if result.error:
         return [job, result.contender, "", "", "", "", result.error]
     rates = [trial["rate"] for trial in result.trials]
@@ -71,10 +82,36 @@ def detail_row(job: str, result: Result, results: list[Result]) -> list[str]:
         result.contender,
         f"{result.rate:,.0f}",
         f"{min(rates):,.0f} to {max(rates):,.0f} ({len(rates)})",
-        times(ratio(results, result)),
+        times(ratio(results[0], result)),
         ", ".join(f"{name}={value}" for name, value in result.settings.items()),
-        "; ".join([*result.trials[0]["notes"], *s3_note(result.trials)]),
+        "; ".join([*result.trials[0]["notes"], *s3_note(result.trials, cores)]),
     ]
+
+
+def summary_row(job: Job, results: list[Result]) -> Row:
+    ours, (fastest, same) = results[0], rivals(results)
+    return {
+        "Job": f"`{job.name}`",
+        "What": job.what,
+        "Ours": speed(ours) if ours.ours else "",
+        "Fastest peer": named_speed(fastest),
+        "Ratio": times(ratio(ours, fastest)),
+        "Fastest on the same work": named_speed(same),
+        "Ratio to that": times(ratio(ours, same)),
+    }
+
+
+def grid_row(job: Job, results: list[Result]) -> Row:
+    """Each interface has its rate, and its ratios to the peers in the order of their columns."""
+    peers = fastest, same = rivals(results)
+    cells = {r.contender: speed(r, *(times(ratio(r, peer)) for peer in peers)) for r in results}
+    return {
+        "Job": f"`{job.name}`",
+        "Source": job.what,
+        **{heading: cells.get(name, "") for name, heading in INTERFACES.items()},
+        "Fastest peer": named_speed(fastest),
+        "Fastest on the same work": named_speed(same),
+    }
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -82,28 +119,60 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "/") for cell in line) + " |" for line in lines)
 
 
-def markdown(jobs: Results) -> str:
-    details = [detail_row(job, result, results) for job, results in jobs.items() for result in results]
-    summary = [summary_row(job, results) for job, results in jobs.items()]
+def group_tables(jobs: Results) -> Iterable[str]:
+    """A table for each group that was run, without its empty columns."""
+    for group, members in GROUPS.items():
+        row_of = grid_row if group == "grid" else summary_row
+        if rows := [row_of(job, jobs[job.name]) for job in members if job.name in jobs]:
+            header = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+            yield f"Group `{group}`:"
+            yield table(header, [[row[heading] for heading in header] for row in rows])
+
+
+def markdown(jobs: Results, machines: list[Machine]) -> str:
+    cores = machines[-1]["cores"]
+    details = [detail_row(job, result, results, cores) for job, results in jobs.items() for result in results]
     versions = sorted({result.version for results in jobs.values() for result in results if result.version})
-    hardware = "{cores} cores of {cpu}, {memory_gib} GiB, {system}, Python {python}, commit {commit}."
+    hardware = "{cores} cores of {cpu}, {memory_gib} GiB, {system}, Python {python}, commit {commit}"
+    places = "; and on ".join(dict.fromkeys(hardware.format(**one) for one in machines))
     return "\n\n".join(
         [
             table(["Job", "Contender", "Samples/s", "Range (trials)", "Our ratio", "Settings", "Notes"], details),
-            table(["Job", "Ours, samples/s", "Fastest peer", "Ratio", "That peer"], summary),
-            f"Medians, on {hardware.format(**machine())} {'; '.join(versions)}.",
+            *group_tables(jobs),
+            f"Medians of samples a second, on {places}. {'; '.join(versions)}.",
         ]
     )
 
 
 def as_json(jobs: Results) -> dict[str, Any]:
-    return {
-        "machine": machine(),
-        "jobs": {
-            job: {
-                "ratio": ratio(results, fastest_peer(results)),
-                "contenders": [asdict(r) | {"median": None if r.error else r.rate} for r in results],
-            }
-            for job, results in jobs.items()
-        },
+    def ratios(ours: Result, results: list[Result]) -> dict[str, float | None]:
+        return {
+            "ratio": ratio(ours, fastest_peer(results)),
+            "same_work_ratio": ratio(ours, fastest_peer(results, same_work=True)),
+        }
+
+    def entry(results: list[Result]) -> dict[str, Any]:
+        contenders = [asdict(r) | {"median": None if r.error else r.rate} | ratios(r, results) for r in results]
+        return ratios(results[0], results) | {"contenders": contenders}
+
+    return {"machine": machine(), "jobs": {job: entry(results) for job, results in jobs.items()}}
+
+
+def load(paths: Iterable[str]) -> tuple[Results, list[Machine]]:
+    """A job in a later file replaces that in an earlier one."""
+    files = [json.loads(Path(path).read_text()) for path in paths]
+    saved = {name: job["contenders"] for file in files for name, job in file["jobs"].items()}
+    if unknown := saved.keys() - JOBS.keys():
+        print(f"left out, as there is no such job: {', '.join(sorted(unknown))}", file=sys.stderr)
+    jobs = {
+        name: [Result(**{field.name: one[field.name] for field in fields(Result)}) for one in saved[name]]
+        for name in JOBS
+        if name in saved
     }
+    return jobs, [file["machine"] for file in files]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="+", help=load.__doc__)
+    print(markdown(*load(parser.parse_args().files)))

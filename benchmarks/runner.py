@@ -21,11 +21,16 @@ Counters = Callable[[], dict[str, float]]
 
 @dataclass(frozen=True)
 class Contender:
-    """`module`, in `benchmarks.contenders`, has `VERSION`, `variants(job)` and `build(job, **settings)`."""
+    """`module`, in `benchmarks.contenders`, has `VERSION`, `variants(job)` and `build(job, **settings)`.
+
+    It may have `prepare(job)`, which no clock covers. If it has a clock of its own, `measure(job, seconds)` replaces
+    `build`.
+    """
 
     module: str
     environment: Environment | None = None
     settings: Message = field(default_factory=dict)
+    shortcut: str = ""  # unless it reads the files unconverted, and gives full-scale antialiased pixels
 
 
 CONTENDERS = {
@@ -34,11 +39,12 @@ CONTENDERS = {
     "ours-torch-loader": Contender("ours", settings={"interface": "torch"}),
     "ours-dali-iterator": Contender("ours", settings={"interface": "dali"}),
     "ours-torchrun": Contender("ranks"),
+    "ours-cli": Contender("command"),
     "ours-index": Contender("indexers", settings={"tool": "dali_torch"}),
     "tf.data": Contender("tfdata", environments.TF),
     "dali": Contender("dali", environments.DALI),
-    "turboloader": Contender("turbo", environments.TURBOLOADER),
-    "ffcv": Contender("beton", environments.FFCV),
+    "turboloader": Contender("turbo", environments.TURBOLOADER, shortcut="reduced-scale decoding"),
+    "ffcv": Contender("beton", environments.FFCV, shortcut="converted to baseline JPEG"),
     "spdl": Contender("spdl", environments.SPDL),
     "torch": Contender("pytorch"),
     "torch-ops": Contender("torch_ops"),
@@ -60,8 +66,17 @@ class Result:
         return self.contender.startswith("ours")
 
     @property
+    def shortcut(self) -> str:
+        return CONTENDERS[self.contender].shortcut
+
+    @property
     def rate(self) -> float:
         return statistics.median(trial["rate"] for trial in self.trials)
+
+    def settled(self, rounds: int) -> bool:
+        """When most of the rounds agree within 5%, the rest cannot move the median out of that range."""
+        rates = [trial["rate"] for trial in self.trials]
+        return len(rates) > rounds / 2 and max(rates) <= 1.05 * min(rates)
 
 
 class Runner(ExitStack):
@@ -81,6 +96,8 @@ class Runner(ExitStack):
             request = {"job": job.name, "smoke": self.smoke, "environment": environment}
             for turn in range(self.rounds):
                 for result in in_the_running(results) if turn else results:
+                    if result.settled(self.rounds):
+                        continue
                     print(f"{job.name}, round {turn + 1}: {result.contender}", file=sys.stderr)
                     try:
                         if turn:
@@ -122,11 +139,15 @@ class Runner(ExitStack):
         return reply | ({name: marks[1][name] - marks[0][name] for name in marks[0]} if marks else {})
 
 
-def fastest_peer(results: list[Result]) -> Result | None:
-    return max((r for r in results if not r.ours and not r.error), key=lambda r: r.rate, default=None)
+def fastest_peer(results: list[Result], same_work: bool = False) -> Result | None:
+    peers = (r for r in results if not r.ours and not r.error and not (same_work and r.shortcut))
+    return max(peers, key=lambda r: r.rate, default=None)
 
 
 def in_the_running(results: list[Result]) -> list[Result]:
-    """A peer at under half of the fastest peer's speed cannot decide the ratio, and is not timed again."""
-    best = fastest_peer(results)
-    return [r for r in results if not r.error and (r.ours or r.rate >= best.rate / 2)]
+    """A peer at under three quarters of the speed that it must beat to decide a ratio is not timed again."""
+    return [
+        r
+        for r in results
+        if not r.error and (r.ours or r.rate >= 0.75 * fastest_peer(results, same_work=not r.shortcut).rate)
+    ]

@@ -70,6 +70,10 @@ def evict(folder: Path) -> None:
 
 def measure(contender: ModuleType, job: Job, settings: Message, pace: float, mark: Callable[[], None]) -> Message:
     """`pace` scales every duration. `mark` is called when the clock starts and when it stops."""
+    if hasattr(contender, "prepare"):
+        contender.prepare(job)
+    if hasattr(contender, "measure"):
+        return contender.measure(job, pace * CAP[job.start])
     if job.start == "cold":
         evict(job.data.path)
     opened = time.perf_counter()

@@ -70,5 +70,5 @@ def variants(job: Job) -> list[dict[str, Any]]:
 
 def build(job: Job, threads: int) -> Run:
     torch.set_num_threads(1)
-    notes = ["reads the same JPEGs from a folder", NO_CRC] * (job.source != "folder")
+    notes = ["reads the same files from a folder", NO_CRC] * (job.source != "folder")
     return Run(endless(job, job.data.labelled_files, threads), [*notes, CHANNELS_LAST])
