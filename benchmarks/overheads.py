@@ -5,7 +5,7 @@
 loop    A launch-bound loop on one core, alone and fed by one image worker on the other.
 serial  The CPU time of all the training process's threads for a batch, which caps what more workers can give.
 start   Fresh processes: the first batch, with an empty and a full numba cache, and the command line's help.
-stages  A picture's cost on one core, against libjpeg-turbo on the blocks of its crop alone.
+stages  A picture's cost on one core, against libjpeg-turbo's for as many blocks as its crop has.
 frames  Our CPU kernels against the torch operations that give the same pixels on any device.
 """
 
@@ -34,6 +34,8 @@ from benchmarks.environments import ROOT
 from benchmarks.jobs import JOBS, Job
 from benchmarks.trial import epochs
 from dali_torch.draws import Draws
+from dali_torch.formats.jpeg.header import read_header
+from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.transforms.decode import Decoded, Encoded
 from dali_torch.transforms.geometry import Frame
 from dali_torch.transforms.plan import plan
@@ -41,6 +43,7 @@ from dali_torch.transforms.render import render, render_all, unpack
 from dali_torch.transforms.tone import UNCHANGED
 
 SLACK = 1.4  # a step of the loop, over the time that the worker needs for a batch
+WHOLE, FLOOR = "libjpeg-turbo on the whole picture", "libjpeg-turbo, its share for the crop's blocks"
 SETTLING, TIMED = 3, 7  # steps in each turn; during the first the worker starts or comes to rest
 
 # `ours` is not used for tables, since it imports torchvision.
@@ -158,13 +161,20 @@ def picture_stages(job: Job, files: list[np.ndarray]) -> Counter[str]:
 
     pictures = timed("Read the headers", Encoded, files, "RGB")
     window = timed("Draw the crops", frame_of(job).place, pictures.sizes, Draws.at(0, np.arange(len(files))))
+    areas = (np.ceil(window.boxes()[:, 2:] / 8) - window.boxes()[:, :2] // 8).prod(1) / np.ceil(
+        pictures.sizes / 8
+    ).prod(1)
     buffer = np.empty(4 * pictures.sizes.prod(1).max() + 4096, np.uint8)
     out, tone = torch.empty(job.batch, 3 * job.size**2).zero_().numpy(), UNCHANGED.table(3)
     for row, box in enumerate(window.boxes()):
-        data, top, left = timed("Find the seek table, and cut", pictures.jpeg, row, box) or (files[row], 0, 0)
-        pixels = timed("libjpeg-turbo on the crop's blocks", simplejpeg.decode_jpeg, data, "RGBX", buffer=buffer)
-        pixels = timed("Resize and flip", render, buffer, np.array([top, left, *pixels.shape]), window.fields[row], 0)
+        region = timed("Find the seek table, and decode the crop", pictures.region, row, box)
+        pixels = timed("Resize and flip", render, *region, window.fields[row], 0)
         timed("Normalise into the batch", unpack, pixels, tone, False, out[row % job.batch])
+    for file, share in zip(files, areas, strict=True):
+        timed("For comparison: building the seek table", build_table, file, read_header(file))
+        before = spent[WHOLE]
+        timed(WHOLE, simplejpeg.decode_jpeg, file, "RGBX", buffer=buffer)
+        spent[FLOOR] += (spent[WHOLE] - before) * share
     return spent
 
 
@@ -176,8 +186,8 @@ def stages(smoke: bool) -> script.Table:
         reading = sum(loader.stats()["seconds"][stage] - before[stage] for stage in ("read", "parse")) / job.data.count
     files = [np.fromfile(file, np.uint8) for file, _ in job.data.labelled_files]
     picture_stages(job, files[: job.batch])
-    spent = {"Read, check and parse": reading, **picture_stages(job, files), "Whole loader, timed apart": whole}
-    floor = spent["libjpeg-turbo on the crop's blocks"]
+    spent = {"Whole loader, timed apart": whole, "Read, check and parse": reading, **picture_stages(job, files)}
+    floor = spent[FLOOR]
     rows = [[stage, f"{1e6 * cost:,.0f}", f"{cost / floor:.2f}x"] for stage, cost in spent.items()]
     return ["Train recipe, one core", "µs a picture", "Against libjpeg-turbo"], rows
 

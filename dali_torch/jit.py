@@ -17,6 +17,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 U8 = NDArray[np.uint8]
+I16 = NDArray[np.int16]
+U16 = NDArray[np.uint16]
 I32 = NDArray[np.int32]
 U32 = NDArray[np.uint32]
 I64 = NDArray[np.int64]
@@ -66,25 +68,20 @@ def _load(size: int, *, big_endian: bool) -> Any:
     return load
 
 
-def _store(*, big_endian: bool) -> Any:
-    @intrinsic
-    def store(_: Any, data: Any, at: Any, word: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = address(context, builder, signature.args[0], args[0], args[1], 8, ir.IntType(64))
-            builder.store(builder.bswap(args[2]) if big_endian else args[2], pointer, align=1)
-            return context.get_dummy_value()
+@intrinsic
+def _store(_: Any, data: Any, at: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], address(context, builder, data, args[0], args[1], 8, ir.IntType(64)), align=1)
+        return context.get_dummy_value()
 
-        return types.void(data, types.int64, types.uint64), emit
-
-    return store
+    return types.void(data, types.int64, types.uint64), emit
 
 
 # load(data, at) -> uint64 and store(data, at, word), on a contiguous uint8 array.
 load_le32 = _load(4, big_endian=False)
 load_le64 = _load(8, big_endian=False)
 load_be64 = _load(8, big_endian=True)
-store_le64 = _store(big_endian=False)
-store_be64 = _store(big_endian=True)
+store_le64: Any = _store
 
 
 @intrinsic

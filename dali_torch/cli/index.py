@@ -67,8 +67,8 @@ def _index_all(files: list[File], out: str | None) -> list[dict[str, Any] | Data
 
 
 def _build_table(picture: U8) -> bool:
-    """Asking for one pixel makes the table of just those pictures that the loader would ever cut."""
-    from dali_torch.transforms.decode import Encoded
+    """Whether it is a picture whose table the loader keeps."""
+    from dali_torch.transforms.decode import WORTH_STORING, Encoded
 
-    part = Encoded([picture], "RGB").jpeg(0, np.array([0, 0, 1, 1]))
-    return part is not None and part[0] is not picture
+    seekable = Encoded([picture], "RGB").seekable(0)
+    return len(picture) > WORTH_STORING and seekable is not None and len(seekable[2]) > 0

@@ -18,8 +18,8 @@ import xxhash
 
 from dali_torch.errors import BadRow
 from dali_torch.formats import png
+from dali_torch.formats.jpeg import crop
 from dali_torch.formats.jpeg import header as jpeg
-from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.jit import I64, U8, U64
 from dali_torch.storage.cache import cache_root
@@ -28,7 +28,7 @@ from dali_torch.storage.tables import TableStore
 
 MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
 SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
-_WORTH_CUTTING = 3000  # Bytes of JPEG outside the box. Below that, cutting costs more than it saves.
+WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as found.
 _SCRATCH_BYTES = 16 << 20
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 
@@ -56,13 +56,13 @@ def table_store() -> TableStore:
     return _store(os.getpid(), cache_root(), int(positive_number("DALI_TORCH_SEEK_CACHE_GB", 16) * 2**30))
 
 
-def seek_table(store: TableStore, data: U8, header: I64) -> np.ndarray | None:
-    """From the store, else built and stored. None if the store has no room; empty if the picture cannot be cut."""
+def seek_table(store: TableStore, data: U8, header: I64) -> U64:
+    """From the store, else built, and stored if there is room. It is empty if the scan is not sound."""
+    if len(data) <= WORTH_STORING:
+        return build_table(data, header)
     key = xxhash.xxh3_128_digest(data.data)
     if (stored := store.get(key)) is not None:
         return np.frombuffer(bytearray(stored), np.uint64)
-    if not store.writable:
-        return None
     table = build_table(data, header)
     store.put(key, table.tobytes())
     return table
@@ -128,42 +128,41 @@ class Encoded:
             return converted
 
     def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
-        """A baseline JPEG's bytes, header and seek table, whether or not the cache has room for that."""
-        data, header, (_, _, components, can_cut) = self._pictures[row], self._headers[row], self._frames[row]
-        if not can_cut or components not in (1, len(self.mode)):
+        """The bytes, header and seek table of a JPEG of the kind that we decode ourselves."""
+        data, header, (_, _, components, plain) = self._pictures[row], self._headers[row], self._frames[row]
+        if not plain or components not in (1, len(self.mode)):
             return None
-        table = seek_table(self._store, data, header)
-        return data, header, build_table(data, header) if table is None else table
-
-    def jpeg(self, row: int, box: I64) -> tuple[U8, int, int] | None:
-        """A JPEG that holds the box, and its top and left in the picture. None if it needs Pillow."""
-        data, (height, width, components, can_cut) = self._pictures[row], self._frames[row]
-        if not height * width or components not in (1, len(self.mode)):
-            return None
-        if can_cut and len(data) > _WORTH_CUTTING:
-            top, left, bottom, right = box.tolist()
-            if len(data) * (1 - (bottom - top) * (right - left) / (height * width)) > _WORTH_CUTTING:
-                table = seek_table(self._store, data, header := self._headers[row])
-                if table is not None and len((part := cut(data, header, table, box))[0]):
-                    return part
-        return data, 0, 0
+        return data, header, seek_table(self._store, data, header)
 
     def region(self, row: int, box: I64) -> Region:
         """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
         if header := self._pngs.get(row):
             if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
                 return _scratch.bytes, self._layouts[row]
-        elif part := self.jpeg(row, box):
-            (data, top, left), (height, width, _, _) = part, self._frames[row]
-            size = 4 * (height - top) * (width - left) + _SPARE
-            buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
-            try:
-                pixels = simplejpeg.decode_jpeg(data, "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
-                whole = data is self._pictures[row]
-                return buffer, self._layouts[row] if whole else np.array((top, left, *pixels.shape))
-            except ValueError:
-                pass  # Pillow accepts more oddities, and so decides what is damaged.
+        elif region := self._crop(row, box) or self._whole_jpeg(row):
+            return region
         return packed(self.image(row))
+
+    def _crop(self, row: int, box: I64) -> Region | None:
+        if not (seekable := self.seekable(row)):
+            return None
+        needed = crop.decode(*seekable, box, buffer := _scratch.bytes)
+        if needed > len(buffer):
+            needed = crop.decode(*seekable, box, buffer := np.empty(needed, np.uint8))
+        top, left, bottom, right = box.tolist()
+        return None if needed == crop.UNFIT else (buffer, np.array((top, left, bottom - top, right - left, 4)))
+
+    def _whole_jpeg(self, row: int) -> Region | None:
+        height, width, components, _ = self._frames[row]
+        if not height * width or components not in (1, len(self.mode)):
+            return None
+        size = 4 * height * width + _SPARE
+        buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
+        try:
+            simplejpeg.decode_jpeg(self._pictures[row], "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
+        except ValueError:
+            return None  # Pillow accepts more oddities, and so decides what is damaged.
+        return buffer, self._layouts[row]
 
 
 _ADVICE = "Repair or remove it, or pass on_error='replace'."

@@ -7,32 +7,26 @@ In a grid of two axes, the second counts pictures, and the programs along the fi
 
 from __future__ import annotations
 
+import numpy as np
 import triton
 import triton.language as tl
 
-from dali_torch.formats.jpeg import tiles
+from dali_torch.formats.jpeg import dct, region, tiles
 from dali_torch.transforms import cuts, window
 
 # The columns of `places`.
 PACK, FILTER, TILE_COUNT, COEFFICIENTS, PIXELS, PIXEL_COUNT, PLACE_WORDS = map(tl.constexpr, range(7))
 # Triton's cache notices a change in a `constexpr`, and in no other global.
-WORDS, BLOCKS, LUMA_BLOCKS = map(tl.constexpr, (tiles.WORDS, tiles.BLOCKS, tiles.LUMA_BLOCKS))
-WIDE, TALL, COLUMNS, RESTART = map(tl.constexpr, (tiles.WIDE, tiles.TALL, tiles.COLUMNS, tiles.RESTART))
-TILE_MCUS, ROW_TILES, TILES = map(tl.constexpr, (tiles.TILE_MCUS, tiles.ROW_TILES, tiles.TILES))
-TOP, LEFT, WIDTH, TILE_WORDS = map(tl.constexpr, (tiles.TOP, tiles.LEFT, tiles.WIDTH, tiles.TILE_WORDS))
-LAST_ROW, LAST_COLUMN, STEPS = map(tl.constexpr, (tiles.LAST_ROW, tiles.LAST_COLUMN, tiles.STEPS))
+COLUMNS, TOP, LEFT, WIDE = map(tl.constexpr, (region.COLUMNS, region.TOP, region.LEFT, region.WIDE))
+TALL, LAST_ROW, LAST_COLUMN = map(tl.constexpr, (region.TALL, region.LAST_ROW, region.LAST_COLUMN))
+WORDS, BLOCKS, TILE_MCUS, RESTART = map(tl.constexpr, (tiles.WORDS, tiles.BLOCKS, tiles.TILE_MCUS, tiles.RESTART))
+WIDTH, STEPS, TILES, TILE_WORDS = map(tl.constexpr, (tiles.WIDTH, tiles.STEPS, tiles.TILES, tiles.TILE_WORDS))
 CODES, CODE_WORDS, WEIGHT_BITS = map(tl.constexpr, (tiles.CODES, tiles.CODE_WORDS, window.WEIGHT_BITS))
 ROWS_FIRST, TAPS, COUNT = map(tl.constexpr, (cuts.ROWS_FIRST, cuts.TAPS, cuts.COUNT))
 EXTENT, STRIDE, AXIS_WORDS = map(tl.constexpr, (cuts.EXTENT, cuts.STRIDE, cuts.AXIS_WORDS))
 
-# What libjpeg's accurate inverse DCT multiplies each of 8 frequencies by, for the first half of its 8 outputs.
-_HALF = [
-    [8192, 11363, 10703, 9633, 8192, 6437, 4433, 2260],
-    [8192, 9633, 4433, -2259, -8192, -11362, -10704, -6436],
-    [8192, 6437, -4433, -11362, -8192, 2261, 10704, 9633],
-    [8192, 2260, -10703, -6436, 8192, 9633, -4433, -11363],
-]
-COSINES = _HALF + [[value * (-1) ** frequency for frequency, value in enumerate(row)] for row in _HALF[::-1]]
+# What the inverse DCT multiplies each of 8 frequencies by, for each of its 8 outputs.
+COSINES = np.array(dct.butterfly(*np.eye(8, dtype=np.int32), 0))
 
 
 @triton.jit
@@ -66,9 +60,9 @@ def read_coefficients(space: tl.tensor, halves: tl.tensor, places: tl.tensor, LA
     out, first = halves + 2 * tl.load(place + COEFFICIENTS), tl.program_id(0) * LANES
     while first < count:
         words, interval = tl.load(pack + WORDS), tl.load(pack + RESTART)
-        blocks, luma_blocks = tl.load(pack + BLOCKS), tl.load(pack + LUMA_BLOCKS)
+        blocks, luma_blocks = tl.load(pack + BLOCKS), 1 << tl.load(pack + WIDE) + tl.load(pack + TALL)
         columns, tile_mcus = tl.load(pack + COLUMNS), tl.load(pack + TILE_MCUS)
-        row_tiles, wanted = tl.load(pack + ROW_TILES), first + tl.arange(0, LANES)
+        row_tiles, wanted = tl.cdiv(columns, tile_mcus), first + tl.arange(0, LANES)
         tile = tl.minimum(wanted, count - 1)
         column = tile % row_tiles * tile_mcus
         block = (tile // row_tiles * columns + column) * blocks
@@ -160,7 +154,7 @@ def to_pixels(space: tl.tensor, halves: tl.tensor, places: tl.tensor, LANES: tl.
     first = tl.program_id(0) * LANES
     while first < count:
         wide, tall, width = tl.load(pack + WIDE), tl.load(pack + TALL), tl.load(pack + WIDTH)
-        mcu, colours = 64 * tl.load(pack + BLOCKS), 64 * tl.load(pack + LUMA_BLOCKS)
+        mcu, colours = 64 * tl.load(pack + BLOCKS), 64 << wide + tall
         mcu_row, pixel = mcu * tl.load(pack + COLUMNS), tl.minimum(first + tl.arange(0, LANES), count - 1)
         y, x = pixel // width + tl.load(pack + TOP), pixel % width + tl.load(pack + LEFT)
         block = (y >> 3 + tall) * mcu_row + (x >> 3 + wide) * mcu + 64 * ((y >> 3 & tall) << wide | x >> 3 & wide)

@@ -14,18 +14,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32, prefetch
-from dali_torch.transforms.vector import (
+from dali_torch.transforms.window import (
+    EARLY,
+    FLIP,
+    SIZE,
+    SPAN,
+    START,
+    WEIGHT_BITS,
+    blends,
+    one_axis,
+    pick,
+    tap_count,
+    taps,
+)
+from dali_torch.vector import (
     LANES,
     add_pairs,
+    aligned,
     load_bytes,
     load_ints,
-    multiply_add,
     pack_rgb,
     splat,
     store_bytes,
     stream_channel,
+    to_level,
 )
-from dali_torch.transforms.window import EARLY, FLIP, SIZE, SPAN, START, blends, one_axis, pick, tap_count, taps
 
 # A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
 TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
@@ -46,23 +59,22 @@ def _pack(source: U8, count: int, pixel_bytes: int, spare: int) -> U8:
 
 
 @inline
+def _rounded(total: Any) -> Any:
+    return to_level(total + (1 << WEIGHT_BITS - 1) >> WEIGHT_BITS)
+
+
+@inline
 def _blend_row(source: U8, row: int, starts: I64, weights: I32, groups: int, out: U8, at: int) -> None:
     """Each output pixel takes its taps four at a time, in `groups` vectors. Four output pixels go together."""
     for pixel in range(0, len(starts), 4):
         a = b = c = d = splat(np.int32(0))
         for step in range(0, groups * LANES, LANES):
             data, weight = row + step, pixel * groups * LANES + 4 * step
-            a = multiply_add(load_bytes(source, data + starts[np.uint64(pixel)]), load_ints(weights, weight), a)
-            b = multiply_add(
-                load_bytes(source, data + starts[np.uint64(pixel + 1)]), load_ints(weights, weight + LANES), b
-            )
-            c = multiply_add(
-                load_bytes(source, data + starts[np.uint64(pixel + 2)]), load_ints(weights, weight + 2 * LANES), c
-            )
-            d = multiply_add(
-                load_bytes(source, data + starts[np.uint64(pixel + 3)]), load_ints(weights, weight + 3 * LANES), d
-            )
-        store_bytes(out, at + 4 * pixel, add_pairs(add_pairs(a, b), add_pairs(c, d)))
+            a = a + load_bytes(source, data + starts[np.uint64(pixel)]) * load_ints(weights, weight)
+            b = b + load_bytes(source, data + starts[np.uint64(pixel + 1)]) * load_ints(weights, weight + LANES)
+            c = c + load_bytes(source, data + starts[np.uint64(pixel + 2)]) * load_ints(weights, weight + 2 * LANES)
+            d = d + load_bytes(source, data + starts[np.uint64(pixel + 3)]) * load_ints(weights, weight + 3 * LANES)
+        store_bytes(out, at + 4 * pixel, _rounded(add_pairs(add_pairs(a, b), add_pairs(c, d))))
 
 
 @kernel
@@ -78,8 +90,7 @@ def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixel
         source = _pack(source, count, layout[PIXEL_BYTES], LANES * groups)
 
     starts = np.zeros(-(-width // 4) * 4, np.int64)
-    spread = np.zeros((len(starts) * groups + 1) * LANES, np.int32)
-    spread = spread[-np.int64(spread.ctypes.data) % (4 * LANES) // 4 :]  # No load straddles two cache lines.
+    spread = aligned(len(starts) * groups * LANES)
     for pixel in range(width):
         starts[pixel] = 4 * _inside(columns[pixel], layout[LEFT], layout[WIDTH])
         for tap in range(4 * groups):
@@ -106,8 +117,8 @@ def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixel
         for at in range(0, pitch, LANES):
             total = splat(np.int32(0))
             for tap in range(len(lines)):
-                total = multiply_add(load_bytes(narrow, lines[tap] + at), splat(row_weights[row, tap]), total)
-            store_bytes(out, 4 * row * width + at, total)  # May run into the next row, which is written later.
+                total = total + load_bytes(narrow, lines[tap] + at) * row_weights[row, tap]
+            store_bytes(out, 4 * row * width + at, _rounded(total))  # May run into the next row, written later.
 
 
 @kernel

@@ -17,9 +17,6 @@ from torch import Tensor
 
 from dali_torch.columns import Mismatch, describe, require_equal
 from dali_torch.draws import Draws
-from dali_torch.formats.jpeg.cut import cut
-from dali_torch.formats.jpeg.header import read_header
-from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.jit import I64, U8, U32
 from dali_torch.transforms.colour import Grayscale
 from dali_torch.transforms.cuts import LARGEST_OUTPUT, cuts_of
@@ -185,8 +182,7 @@ class Views:
 
     def warm(self) -> None:
         encoded = np.frombuffer(bytearray(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))), np.uint8)
-        header = read_header(encoded)
-        cut(encoded, header, build_table(encoded, header), np.array([0, 0, 8, 8]))
+        Encoded([encoded], "RGB").region(0, np.array([0, 0, 8, 8]))
         pixels = render(*packed(PIL.Image.new("RGB", (1, 1))), Window.whole(np.ones((1, 2), np.int64)).fields[0], 0)
         PIL.Image.new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
         Encoded([np.frombuffer(bytearray(png.getvalue()), np.uint8)], "RGB").region(0, np.array([0, 0, 1, 1]))

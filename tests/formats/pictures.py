@@ -6,9 +6,9 @@ import zlib
 
 import numpy as np
 import PIL.Image
-import simplejpeg
 
 from dali_torch.formats import png
+from dali_torch.formats.jpeg import crop
 
 
 def picture(height, width, seed=0, mode="RGB"):
@@ -35,14 +35,17 @@ def pillow(data, mode="RGB"):
     return np.array(PIL.Image.open(io.BytesIO(data)).convert(mode))
 
 
-def turbo(data):
-    return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
+def cropped(data, header, table, box):
+    """Our decoder's pixels, in a buffer that is no longer than it asks for. None if it refuses."""
+    needed = crop.decode(data, header, table, box, np.empty(0, np.uint8))
+    if needed == crop.UNFIT or crop.decode(data, header, table, box, buffer := np.empty(needed, np.uint8)) != needed:
+        return None
+    height, width = box[2:] - box[:2]
+    return buffer[: 4 * height * width].reshape(height, width, 4)[..., :3]
 
 
-def inside(pixels, box, top=0, left=0):
-    """A box of a picture, out of the part of it that starts at (top, left)."""
-    assert top <= box[0] and left <= box[1] and box[2] - top <= len(pixels) and box[3] - left <= pixels.shape[1]
-    return pixels[box[0] - top : box[2] - top, box[1] - left : box[3] - left]
+def inside(pixels, box):
+    return pixels[box[0] : box[2], box[1] : box[3]]
 
 
 def any_box(rng, height, width):

@@ -6,24 +6,22 @@ import PIL.Image
 import pytest
 import simplejpeg
 
-from dali_torch.formats.jpeg.cut import cut
-from dali_torch.formats.jpeg.header import HEIGHT, RESTART, SCAN, WIDTH, read_header
+from dali_torch.formats.jpeg.header import HEIGHT, MCU_WIDTH, RESTART, SCAN, WIDTH, read_header
 from dali_torch.formats.jpeg.seek import build_table
-from tests.formats.pictures import any_box, array, encode, inside, picture, pillow, turbo
+from tests.formats.pictures import any_box, array, cropped, encode, inside, picture, pillow
 
 
-def check_cuts(encoded, rng, boxes=5):
-    """Every box is cut, to little more than its size, and has the pixels of Pillow's full decode."""
+def check_crops(encoded, rng, boxes=5):
+    """Every box has the pixels of Pillow's full decode."""
     data, whole = array(encoded), pillow(encoded)
     header, (height, width, _) = read_header(data), whole.shape
+    if width <= 4 and header[MCU_WIDTH] == 16:
+        assert not header[SCAN]
+        return
     table = build_table(data, header)
     corners = [[0, 0, 1, 1], [height - 1, width - 1, height, width], [0, 0, height, width]]
     for box in [*np.array(corners), *(any_box(rng, height, width) for _ in range(boxes))]:
-        part, top, left = cut(data, header, table, box)
-        assert len(part), (whole.shape, box)
-        pixels = turbo(part)
-        assert np.array_equal(inside(pixels, box, top, left), inside(whole, box)), (whole.shape, box)
-        assert (pixels.shape[:2] - (box[2:] - box[:2]) < 72).all()
+        assert np.array_equal(cropped(data, header, table, box), inside(whole, box)), (whole.shape, box)
 
 
 def any_picture(rng, mode="RGB"):
@@ -36,7 +34,7 @@ def any_picture(rng, mode="RGB"):
 )
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("layout", ["grey", "4:4:4", "4:2:2", "4:2:0"])
-def test_a_cut_is_bit_identical_to_a_full_decode(layout, optimize, restart, monkeypatch):
+def test_a_crop_is_bit_identical_to_a_full_decode(layout, optimize, restart, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.MAXBLOCK", 1 << 20)  # Optimising needs room for the whole file.
     rng = random.Random(repr((layout, optimize, restart)))
     options = {"optimize": optimize, **restart} | ({} if layout == "grey" else {"subsampling": layout})
@@ -44,28 +42,32 @@ def test_a_cut_is_bit_identical_to_a_full_decode(layout, optimize, restart, monk
         image = any_picture(rng, "L" if layout == "grey" else "RGB")
         encoded = encode(image, quality=rng.choice([1, 20, 75, 95, 100]), **options)
         assert bool(read_header(array(encoded))[RESTART]) == bool(restart)
-        check_cuts(encoded, rng)
+        check_crops(encoded, rng)
 
 
-@pytest.mark.parametrize("subsampling", ["440", "411"])
-def test_rare_subsamplings(subsampling):
+def test_colour_that_is_halved_down_the_picture_alone():
     rng = random.Random(0)
     for _ in range(40):
-        check_cuts(simplejpeg.encode_jpeg(np.array(any_picture(rng)), colorsubsampling=subsampling), rng)
+        check_crops(simplejpeg.encode_jpeg(np.array(any_picture(rng)), colorsubsampling="440"), rng)
 
 
 def test_the_smallest_pictures():
     for height, width in np.ndindex(6, 19):
-        check_cuts(encode(picture(height + 1, width + 1)), random.Random(0))
+        check_crops(encode(picture(height + 1, width + 1)), random.Random(0))
 
 
-def test_a_picture_stored_as_rgb():
-    check_cuts(encode(picture(50, 90), keep_rgb=True), random.Random(0))
+def test_the_hardest_edges_and_steps_of_sixteen_bits():
+    noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 2, (64, 64, 3), np.uint8) * 255)
+    for options in ({"quality": 100}, {"quality": 1}, {"qtables": [[300] * 64] * 2}):
+        check_crops(encode(noise, subsampling=0, **options), random.Random(0))
 
 
-def test_a_cut_may_need_a_dc_code_that_optimised_tables_lack():
-    ramp = PIL.Image.fromarray(np.tile(np.arange(128, 256, dtype=np.uint8).repeat(2), (8, 1)))
-    check_cuts(encode(ramp, optimize=True, quality=100), random.Random(0), boxes=30)
+def test_coefficients_that_no_picture_has_are_left_to_libjpeg():
+    sound = encode(picture(40, 70), quality=100)
+    steps = sound.index(b"\xff\xdb") + 5
+    data = array(sound[:steps] + b"\xff" * 64 + sound[steps + 64 :])
+    header = read_header(data)
+    assert len(table := build_table(data, header)) and cropped(data, header, table, np.array([0, 0, 40, 70])) is None
 
 
 def test_the_public_imagenet_sample(public_data):
@@ -74,7 +76,7 @@ def test_the_public_imagenet_sample(public_data):
         files = [archive.extractfile(member).read() for member in archive if member.isfile()]
     for encoded in files:
         if read_header(array(encoded))[SCAN]:
-            check_cuts(encoded, rng, boxes=2)
+            check_crops(encoded, rng, boxes=2)
             baseline.append(encoded)
     assert len(baseline) > 0.9 * len(files)
 
@@ -83,6 +85,9 @@ SOUND = encode(picture(40, 70))
 UNFIT = {
     "progressive": encode(picture(40, 70), progressive=True),
     "CMYK": encode(picture(40, 70, mode="CMYK")),
+    "stored as RGB": encode(picture(40, 70), keep_rgb=True),
+    "4:1:1": simplejpeg.encode_jpeg(np.array(picture(40, 70)), colorsubsampling="411"),
+    "no quantisation table": SOUND.replace(b"\xff\xdb", b"\xff\xfe"),
     "cut short": SOUND[:-100],
     "bytes missing": SOUND[:-100] + SOUND[-2:],
     "bytes to spare": SOUND[:-2] + bytes(50) + SOUND[-2:],
@@ -95,11 +100,11 @@ def test_an_unfit_picture_has_a_size_but_no_table(name):
     header = read_header(data)
     assert (header[HEIGHT], header[WIDTH]) == (40, 70)
     table = build_table(data, header)
-    assert len(table) == len(cut(data, header, table, np.array([0, 0, 8, 8]))[0]) == 0
+    assert len(table) == 0 and cropped(data, header, table, np.array([0, 0, 8, 8])) is None
 
 
 @pytest.mark.parametrize("box", [(-1, 0, 8, 8), (0, 0, 41, 8), (0, 0, 8, 71), (5, 5, 5, 9), (9, 9, 5, 5)])
-def test_a_box_outside_the_picture_is_not_cut(box):
+def test_a_box_outside_the_picture_is_refused(box):
     data = array(SOUND)
     header = read_header(data)
-    assert len(cut(data, header, build_table(data, header), np.array(box))[0]) == 0
+    assert cropped(data, header, build_table(data, header), np.array(box)) is None

@@ -1,4 +1,4 @@
-"""Seeded fuzzers for JPEG cutting, PNG, the table store's files and rendering. Any exception is a failure.
+"""Seeded fuzzers for JPEG decoding, PNG, the table store's files and rendering. Any exception is a failure.
 
     NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.fuzz.pictures COUNT [SEED [FUZZER ...]]
 
@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dali_torch.formats.jpeg.cut import cut
 from dali_torch.formats.jpeg.header import HEIGHT, SCAN, WIDTH, read_header
 from dali_torch.formats.jpeg.seek import build_table
+from dali_torch.formats.jpeg.tiles import pack
 from dali_torch.storage.tables import TableStore
 from dali_torch.transforms.render import render
 from dali_torch.transforms.window import FLIP, Filter, Padding, Window
@@ -26,6 +26,7 @@ from tests.formats.pictures import (
     any_box,
     array,
     chunk,
+    cropped,
     encode,
     inside,
     picture,
@@ -33,7 +34,6 @@ from tests.formats.pictures import (
     png_file,
     png_parts,
     quick_png,
-    turbo,
 )
 from tests.fuzz.records import mutate
 
@@ -56,20 +56,17 @@ def jpegs(count, seed):
         header = read_header(data)
         box = any_box(rng, int(header[HEIGHT]) or 1, int(header[WIDTH]) or 1)
         wrong = mutate(rng, table.tobytes()).ljust(table.nbytes, b"\xff")[: table.nbytes]
-        cut(data, header, array(wrong).view(np.uint64), box)
+        cropped(data, header, array(wrong).view(np.uint64), box)
+        pack(data, header, array(wrong).view(np.uint64), box, np.empty(rng.randrange(2000), np.int32))
         if not header[SCAN] or encoded == original:
             continue
-        part, top, left = cut(data, header, build_table(data, header), box)
-        if not len(part):
-            continue
-        try:
-            pixels = inside(turbo(part), box, top, left)
-        except ValueError:  # The whole file then goes to Pillow.
+        pixels = cropped(data, header, build_table(data, header), box)
+        if pixels is None:
             continue
         try:
             whole = pillow(encoded)
-        except OSError:  # Pillow stumbled over metadata. The result must still not depend on having a table.
-            whole = turbo(data)
+        except OSError:  # Pillow stumbled over a segment that has no part in the pixels.
+            continue
         assert np.array_equal(pixels, inside(whole, box)), (encoded, box)
         accepted += 1
     return accepted

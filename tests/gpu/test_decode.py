@@ -17,7 +17,7 @@ import dali_torch as dt
 from benchmarks.pictures import pictures as public_pictures
 from dali_torch import transforms
 from dali_torch.loader.transfer import Transfer
-from dali_torch.transforms import cuts, decode, on_device
+from dali_torch.transforms import cuts, on_device
 from dali_torch.transforms.decode import Encoded
 from dali_torch.transforms.each import private
 from dali_torch.transforms.finish import Target
@@ -97,7 +97,8 @@ def assert_decodes_as_pillow(file, box, device):
 
 
 @pytest.mark.parametrize(("sampling", "restart"), list(product(["Gray", "444", "422", "420", "440"], [0, 3])))
-def test_any_box_of_any_jpeg_is_pillows(decoding, sampling, restart):
+def test_any_box_of_any_jpeg_is_pillows(decoding, monkeypatch, sampling, restart):
+    monkeypatch.setattr("PIL.ImageFile.MAXBLOCK", 1 << 20)  # Optimising needs room for the whole file.
     rng, quick = random.Random(f"{sampling}{restart}"), decoding.type == "cpu"
     for number in range(2 if quick else 40):
         height, width = rng.randint(1, 40 if quick else 300), rng.randint(5, 70 if quick else 300)
@@ -160,8 +161,9 @@ def test_only_plain_sound_jpegs_go_to_the_device():
     assert set(routes(sound_files())) == {"device"} and set(routes([*odd_files(), thin, quarter])) == {"host"}
 
 
-def test_the_route_does_not_depend_on_the_cache(monkeypatch):
-    monkeypatch.setattr(decode, "seek_table", lambda *_: None)
+def test_the_route_does_not_depend_on_the_cache(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DALI_TORCH_CACHE", str(tmp_path / "file" / "cache"))
     assert set(routes(sound_files())) == {"device"}
 
 

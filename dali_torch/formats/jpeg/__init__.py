@@ -1,6 +1,6 @@
-"""Cutting a rectangle out of a baseline JPEG without decoding the rest.
+"""Decoding a rectangle of a baseline JPEG without decoding the rest.
 
 Most of a JPEG's decoding time goes on Huffman codes, which can only be read from the start. `seek.build_table` reads
-them once and notes where each tile begins. With that table, `cut.cut` splices the bits of a rectangle into a small
-valid JPEG, which any decoder turns into the pixels that the whole picture has there.
+them once and notes where each tile begins. With that table, `crop.decode` decodes the tiles of a rectangle, and
+`tiles.pack` hands them to a GPU. The arithmetic is libjpeg-turbo's, so the pixels are Pillow's.
 """

@@ -1,30 +1,27 @@
-"""Stepping through entropy-coded data without decoding its coefficients."""
+"""Reading entropy-coded data: a block's coefficients, or only where it ends."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from dali_torch.formats.jpeg.header import EOI, RST0, SCAN, TABLES
-from dali_torch.jit import I64, U8, U32, inline, kernel, load_be64, load_le64, store_le64
+from dali_torch.jit import I16, I64, U8, U16, U32, inline, kernel, load_be64
+from dali_torch.vector import LANES, copy_to_ff
 
 # More bytes than the longest MCU. A position is checked once an MCU, so that much must be readable past the end.
 SLACK = 4096
 # A position past any data: what a reader returns for a code that does not exist.
 LOST = 1 << 40
 
-# The next LOOK bits index a look-up table. An entry holds two steps of 16 bits: the low one takes as many symbols as
-# the index shows, the high one takes only the first. A step is `bits taken | advance << 8`, where the advance counts
-# AC coefficients, or is the size of a DC difference.
+# The next LOOK bits index a look-up table of steps. A step is `bits taken | advance << 8 | mask << 16`, where the
+# advance counts AC coefficients, and the mask picks the value from the bits taken.
 LOOK = 11
 _END_OF_BLOCK = 128
-_LONG_CODE = 0xFF00
-
-
-@inline
-def has_ff(word: Any) -> bool:
-    return (~word - np.uint64(0x0101010101010101)) & word & np.uint64(0x8080808080808080) != 0
+_LONG_CODE = 0xFF10
+_CHUNK = 4 * LANES
 
 
 @inline
@@ -40,17 +37,15 @@ def unstuff(data: U8, header: I64, limit: int, restarts: I64) -> tuple[U8, int]:
     Stops once it has `limit` bytes. Notes in `restarts`, as far as there is room, where each marker stood.
     """
     limit = min(limit, len(data))
-    bits = np.empty(limit + 8 + SLACK, np.uint8)
+    bits = np.empty(limit + _CHUNK + SLACK, np.uint8)
     at, size, seen = header[SCAN], 0, 0
     while size < limit:
-        if at + 8 <= len(data):
-            word = load_le64(data, at)
-            store_le64(bits, size, word)
-            if not has_ff(word):
-                at, size = at + 8, size + 8
+        if at + _CHUNK <= len(data):
+            plain = copy_to_ff(bits, size, data, at)
+            if plain == _CHUNK:
+                at, size = at + _CHUNK, size + _CHUNK
                 continue
-            while data[at] != 0xFF:
-                at, size = at + 1, size + 1
+            at, size = at + plain, size + plain
         if at + 2 > len(data):
             return bits, -1
         bits[size] = data[at]
@@ -71,78 +66,79 @@ def unstuff(data: U8, header: I64, limit: int, restarts: I64) -> tuple[U8, int]:
 
 
 @inline
-def _step(table: int, length: int, symbol: int) -> int:
-    if table < 4:
-        return length + symbol | symbol << 8
+def _step(length: int, symbol: int) -> int:
     run, size = symbol >> 4, symbol & 15
-    return length + size | (_END_OF_BLOCK if size == 0 and run != 15 else run + 1) << 8
+    return length + size | (_END_OF_BLOCK if size == 0 and run != 15 else run + 1) << 8 | (1 << size) - 1 << 16
 
 
 @kernel
-def look_up_tables(data: U8, header: I64, chained: bool) -> U32:
-    """The look-up tables of a scan, one after another; empty if a Huffman table is invalid.
-
-    Steps of several symbols are only worked out if `chained`: they repay that over a whole picture.
-    """
-    lookup, lengths = np.empty(8 << LOOK, np.uint32), np.empty(1 << LOOK, np.uint8)
+def look_up_tables(data: U8, header: I64) -> U32:
+    """The look-up tables of a scan, one after another; empty if a Huffman table is invalid."""
+    lookup = np.empty(8 << LOOK, np.uint32)
     for table in range(8):
         counts = header[TABLES + table]
         if counts == 0:
             continue
-        entries = lookup[table << LOOK : (table + 1) << LOOK]
-        code, symbols, filled = 0, counts + 16, 0
+        code, symbols, filled = 0, counts + 16, table << LOOK
         for length in range(1, 17):
             for _ in range(data[counts + length - 1]):
                 symbol = np.int64(data[symbols])
                 if code + 1 >= 1 << length or (symbol > 11 if table < 4 else symbol & 15 > 10):
                     return lookup[:0]
                 if length <= LOOK:
-                    start, filled = filled, (code + 1) << (LOOK - length)
-                    entries[start:filled] = _step(table, length, symbol) * 0x10001  # type: ignore[arg-type]
-                    lengths[start:filled] = length
+                    start, filled = filled, (table << LOOK) + (code + 1 << LOOK - length)
+                    lookup[start:filled] = _step(length, symbol)  # type: ignore[arg-type]
                 code, symbols = code + 1, symbols + 1
             code <<= 1
-        entries[filled:] = _LONG_CODE * 0x10001
-        lengths[filled:] = 16
-        if chained and table >= 4:
-            _chain(entries, lengths)
+        lookup[filled : table + 1 << LOOK] = _LONG_CODE
     return lookup
 
 
-@inline
-def _chain(entries: U32, lengths: U8) -> None:
-    """Extend each low step by the further symbols whose codes lie wholly inside its index."""
-    for index in range(1 << LOOK):
-        step = entries[index] >> 16
-        while step & 0xFF < LOOK and step >> 8 < 40:
-            rest = index << (step & 0xFF) & (1 << LOOK) - 1
-            if (step & 0xFF) + lengths[rest] > LOOK:
-                break
-            step += entries[rest] >> 16
-        entries[index] = entries[index] & 0xFFFF0000 | step
+@kernel
+def skipping_tables(lookup: U32, header: I64, chained: bool) -> U16:
+    """The AC steps without their masks. If `chained`, each takes all the symbols whose codes lie inside its index."""
+    skips = np.empty(8 << LOOK, np.uint16)
+    for table in range(4, 8):
+        entries = lookup[table << LOOK :]
+        for index in range(1 << LOOK if header[TABLES + table] else 0):
+            step = entries[index] & 0xFFFF
+            while chained and step & 0xFF < LOOK and step >> 8 < 40:
+                following = entries[index << (step & 0xFF) & (1 << LOOK) - 1]
+                if (step & 0xFF) + (following & 0xFF) - trailing_zeros((following >> 16) + 1) > LOOK:
+                    break
+                step += following & 0xFFFF
+            skips[(table << LOOK) + index] = step
+    return skips
 
 
 @inline
-def _long_step(data: U8, counts: int, table: int, word: Any) -> int:
+def _long_step(data: U8, counts: int, word: Any) -> int:
     """The step for a code that is longer than the look-up tables show, or 0 if there is no such code."""
     first, symbols = 0, counts + 16
     for length in range(1, 17):
         code, count = np.int64(word >> np.uint64(64 - length)), np.int64(data[counts + length - 1])
         if code - first < count:
-            return _step(table, length, np.int64(data[symbols + code - first]))  # type: ignore[arg-type]
+            return _step(length, np.int64(data[symbols + code - first]))  # type: ignore[arg-type]
         first, symbols = (first + count) << 1, symbols + count  # type: ignore[assignment]
     return 0
 
 
 @inline
-def _entry(lookup: U32, table: int, word: Any) -> Any:
+def _entry(lookup: U32 | U16, table: int, word: Any) -> Any:
     return np.int64(lookup[np.uint64(table << LOOK) + (word >> np.uint64(64 - LOOK))])
 
 
 @inline
 def _one_step(data: U8, header: I64, lookup: U32, table: int, word: Any) -> int:
-    step = _entry(lookup, table, word) >> 16
-    return _long_step(data, header[TABLES + table], table, word) if step == _LONG_CODE else step
+    step = _entry(lookup, table, word)
+    return _long_step(data, header[TABLES + table], word) if step == _LONG_CODE else step
+
+
+@inline
+def _value(word: Any, step: int) -> int:
+    mask = step >> 16
+    value = np.int64(word >> np.uint64(-step & 63)) & mask
+    return value - (mask & (2 * value - mask) >> 63)  # Those with a leading 0 are negative.
 
 
 @inline
@@ -150,31 +146,50 @@ def read_dc(data: U8, header: I64, lookup: U32, table: int, bits: U8, position: 
     """The position after a DC difference, or LOST, and the difference."""
     word = peek(bits, position)
     step = _one_step(data, header, lookup, table, word)
-    if step == 0:
-        return LOST, 0
-    taken, span = step & 0xFF, 1 << (step >> 8)
-    value = np.int64(word >> np.uint64(64 - taken)) & (span - 1)
-    return position + taken, value - (span - 1) * (value < span >> 1)  # type: ignore[return-value]
+    return position + (step & 0xFF) if step else LOST, _value(word, step)
 
 
 @inline
-def skip_ac(data: U8, header: I64, lookup: U32, table: int, bits: U8, position: int) -> int:
-    """The position after the AC coefficients of a block, or LOST."""
+def read_ac(
+    data: U8, header: I64, lookup: U32, table: int, bits: U8, position: int, out: I16, at: int, stride: int
+) -> int:
+    """The position after a block, or LOST. Its coefficient `k`, unless 0, goes to `out[at + k * stride]`."""
+    coefficient = 0
+    while True:
+        word = peek(bits, position)
+        step = _entry(lookup, table, word)
+        while coefficient + (step >> 8 & 0xFF) < 63:
+            position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
+            out[np.uint64(at + coefficient * stride)] = _value(word, step)
+            # The next look-up comes from the old word, so that it does not wait for the load of the new one.
+            step, word = _entry(lookup, table, word << np.uint64(step & 63)), peek(bits, position)
+        if step == _LONG_CODE:
+            step = _long_step(data, header[TABLES + table], word)
+            if step == 0:
+                return LOST
+        position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
+        # As in libjpeg, a run past the block's end stops at its last place. An end of block writes a 0 there.
+        out[np.uint64(at + min(coefficient, 63) * stride)] = _value(word, step)
+        if coefficient >= 63:
+            return position
+
+
+@inline
+def skip_ac(data: U8, header: I64, lookup: U32, skips: U16, table: int, bits: U8, position: int) -> int:
+    """`read_ac`, with nothing written and several symbols to a step."""
     coefficient = 1
     while True:
         word = peek(bits, position)
-        entry = _entry(lookup, table, word)
-        while coefficient + (entry >> 8 & 0xFF) < 64:
-            position, coefficient = position + (entry & 0xFF), coefficient + (entry >> 8 & 0xFF)
-            # The next look-up comes from the old word, so that it does not wait for the load of the new one.
-            entry = _entry(lookup, table, word << np.uint64(entry & 63))
-            word = peek(bits, position)
-        reached = coefficient + (entry >> 8 & 0xFF)
+        step = _entry(skips, table, word)
+        while coefficient + (step >> 8) < 64:
+            position, coefficient = position + (step & 0xFF), coefficient + (step >> 8)
+            step, word = _entry(skips, table, word << np.uint64(step & 63)), peek(bits, position)
+        reached = coefficient + (step >> 8)
         if reached == 64 or _END_OF_BLOCK <= reached < _END_OF_BLOCK + 64:
-            return position + (entry & 0xFF)
+            return position + (step & 0xFF)
         step = _one_step(data, header, lookup, table, word)
         if step == 0:
             return LOST
-        position, coefficient = position + (step & 0xFF), coefficient + (step >> 8)
+        position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
         if coefficient >= 64:
             return position

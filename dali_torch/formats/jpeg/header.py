@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from dali_torch.jit import I64, U8, inline, kernel
+from dali_torch.jit import I32, I64, U8, inline, kernel
 
 SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
 DQT, DRI, JFIF, ADOBE = 0xDB, 0xDD, 0xE0, 0xEE
+_JFIF_NAME, _ADOBE_NAME = int.from_bytes(b"JFIF\0", "big"), int.from_bytes(b"Adobe", "big")
 
 # A header is one int64 array. These are its fields.
 HEIGHT, WIDTH, COMPONENTS = 0, 1, 2  # All 0 unless this is an 8-bit Huffman JPEG.
 FRAME = 3  # Offset of the SOF marker.
-SCAN = 4  # Offset of the entropy-coded data; 0 unless the picture can be cut.
+SCAN = 4  # Offset of the entropy-coded data; 0 unless the picture is of the plain kind that we decode.
 RESTART = 5  # MCUs between restart markers; 0 for none.
 MCU_HEIGHT, MCU_WIDTH, MCU_ROWS, MCU_COLUMNS, BLOCKS = 6, 7, 8, 9, 10
 TABLES = 11  # Offsets of the code counts of Huffman tables DC 0-3 and AC 0-3; 0 for one that the scan does not use.
-MAX_BLOCKS = 10
-COMPONENT_OF = TABLES + 8  # For each block of an MCU: its component, its DC table and its AC table.
+STEPS = TABLES + 8  # Offsets of quantisation tables 0-3.
+MAX_BLOCKS = 6
+COMPONENT_OF = STEPS + 4  # For each block of an MCU: its component, its DC table and its AC table.
 DC_TABLE_OF = COMPONENT_OF + MAX_BLOCKS
 AC_TABLE_OF = DC_TABLE_OF + MAX_BLOCKS
 _FIELDS = AC_TABLE_OF + MAX_BLOCKS
@@ -29,7 +31,7 @@ def be16(data: U8, at: int) -> int:
 
 
 @inline
-def symbol_count(data: U8, table: int) -> int:
+def _symbol_count(data: U8, table: int) -> int:
     count = 0
     for length in range(16):
         count += data[table + length]
@@ -42,7 +44,7 @@ def _note_tables(data: U8, at: int, end: int, tables: I64) -> bool:
         if data[at] & 0xEC:
             return False
         tables[(data[at] >> 4) * 4 + (data[at] & 3)] = at + 1
-        count = symbol_count(data, at + 1)
+        count = _symbol_count(data, at + 1)
         if count > 256:
             return False
         at += 17 + count
@@ -50,8 +52,35 @@ def _note_tables(data: U8, at: int, end: int, tables: I64) -> bool:
 
 
 @inline
+def _note_steps(data: U8, at: int, end: int, header: I64) -> bool:
+    while at < end and not data[at] & 0xEC:
+        header[STEPS + (data[at] & 3)] = at
+        at += 65 + 4 * (data[at] & 0x10)
+    return at == end
+
+
+@inline
+def read_steps(data: U8, header: I64, steps: I32) -> None:
+    """Each component's 64 quantisation steps, in the file's order."""
+    for component in range(header[COMPONENTS]):
+        at = header[STEPS + data[header[FRAME] + 12 + 3 * component]]
+        for number in range(64):
+            step = be16(data, at + 1 + 2 * number) if data[at] >> 4 else np.int64(data[at + 1 + number])
+            steps[64 * component + number] = step
+
+
+@inline
+def _is_named(data: U8, at: int, end: int, length: int, name: int) -> bool:
+    """Whether a segment has at least `length` bytes, of which the first five are `name`."""
+    return end - at >= 4 + length and be16(data, at + 4) << 24 | be16(data, at + 6) << 8 | data[at + 8] == name
+
+
+@inline
 def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
-    """Lay out the MCU. False unless one sequential scan holds every component, in the frame's order."""
+    """Lay out the MCU. False unless one sequential scan holds every component, in the frame's order.
+
+    A colour sample must stand for one or two pixels along each axis.
+    """
     frame, components = header[FRAME], header[COMPONENTS]
     if frame == 0 or data[frame + 1] == SOF2 or (components != 1 and components != 3):
         return False
@@ -62,7 +91,8 @@ def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
         across, down = (factors >> 4, factors & 15) if components > 1 else (1, 1)
         if data[at + 1 + 2 * component] != data[frame + 10 + 3 * component] or choice & 0xCC:
             return False
-        if not (0 < across <= 4 and 0 < down <= 4) or header[BLOCKS] + across * down > MAX_BLOCKS:
+        most, steps = 1 if component else 2, data[frame + 12 + 3 * component]
+        if not (0 < across <= most and 0 < down <= most) or steps > 3 or header[STEPS + steps] == 0:
             return False
         dc, ac = choice >> 4, 4 + (choice & 3)
         if tables[dc] == 0 or tables[ac] == 0:
@@ -75,7 +105,8 @@ def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
             header[BLOCKS] += 1
     header[MCU_ROWS] = -(-header[HEIGHT] // header[MCU_HEIGHT])
     header[MCU_COLUMNS] = -(-header[WIDTH] // header[MCU_WIDTH])
-    return header[HEIGHT] > 0 and header[WIDTH] > 0
+    # libjpeg upsamples pictures under 5 pixels wide in another way.
+    return header[HEIGHT] > 0 and header[WIDTH] > header[MCU_WIDTH] // 16 * 4
 
 
 @kernel
@@ -84,7 +115,7 @@ def read_header(data: U8) -> I64:
     header, tables = np.zeros(_FIELDS, np.int64), np.zeros(8, np.int64)
     if len(data) < 4 or data[0] != 0xFF or data[1] != SOI:
         return header
-    at = 2
+    at, jfif, transform = 2, False, -1
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + be16(data, at + 2)
         if end < at + 4 or end > len(data):
@@ -97,13 +128,22 @@ def read_header(data: U8) -> I64:
         elif marker == DHT:
             if not _note_tables(data, at + 4, end, tables):
                 break
+        elif marker == DQT:
+            if not _note_steps(data, at + 4, end, header):
+                break
+        elif marker == JFIF and _is_named(data, at, end, 14, _JFIF_NAME):
+            jfif = True
+        elif marker == ADOBE and _is_named(data, at, end, 12, _ADOBE_NAME):
+            transform = np.int64(data[at + 15])  # type: ignore[assignment]
         elif marker == DRI and end - at == 6:
             header[RESTART] = be16(data, at + 4)
         elif marker == SOS:
             if _note_scan(data, at + 4, end, tables, header):
-                header[SCAN] = end
+                # How libjpeg tells YCbCr from RGB.
+                ycbcr = jfif or transform == 1 or (transform < 0 and data[header[FRAME] + 10] != ord("R"))
+                header[SCAN] = end if ycbcr or header[COMPONENTS] == 1 else 0
             break
-        elif marker != DQT and not (0xE0 <= marker <= 0xEF or marker == 0xFE):
+        elif not (0xE0 <= marker <= 0xEF or marker == 0xFE):
             break
         at = end
     return header

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, read_dc, skip_ac, unstuff
+from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, read_dc, skip_ac, skipping_tables, unstuff
 from dali_torch.formats.jpeg.header import (
     AC_TABLE_OF,
     BLOCKS,
@@ -22,7 +22,7 @@ from dali_torch.formats.jpeg.header import (
     RESTART,
     SCAN,
 )
-from dali_torch.jit import I64, U8, U32, U64, inline, kernel
+from dali_torch.jit import I64, U8, U16, U32, U64, inline, kernel
 
 TILE = 32  # Pixels.
 _POSITION_BITS = 28
@@ -50,6 +50,12 @@ def restore(entry: Any, predictors: I64) -> int:
     return position_of(entry)
 
 
+@kernel
+def bits_until(data: U8, header: I64, table: U64, row: int) -> tuple[U8, int]:
+    """`unstuff`, as far as the start of an MCU row."""
+    return unstuff(data, header, position_of(table[row * row_entries(header) - 1]) // 8 + 1, np.empty(0, np.int64))
+
+
 @inline
 def restarts_at(header: I64, mcu: int) -> bool:
     return header[RESTART] != 0 and mcu % header[RESTART] == 0
@@ -62,14 +68,14 @@ def restart(position: int, predictors: I64) -> int:
 
 
 @inline
-def skip_mcu(data: U8, header: I64, lookup: U32, bits: U8, position: int, predictors: I64) -> int:
+def _skip_mcu(data: U8, header: I64, lookup: U32, skips: U16, bits: U8, position: int, predictors: I64) -> int:
     """The position after an MCU, or LOST."""
     for block in range(header[BLOCKS]):
         position, difference = read_dc(data, header, lookup, header[DC_TABLE_OF + block], bits, position)
         if position == LOST:
             break
         predictors[header[COMPONENT_OF + block]] += difference
-        position = skip_ac(data, header, lookup, header[AC_TABLE_OF + block], bits, position)
+        position = skip_ac(data, header, lookup, skips, header[AC_TABLE_OF + block], bits, position)
         if position == LOST:
             break
     return position
@@ -84,9 +90,10 @@ def build_table(data: U8, header: I64) -> U64:
         return nothing
     markers = np.full(mcus // header[RESTART] + 2 if header[RESTART] else 1, -1, np.int64)
     bits, size = unstuff(data, header, len(data), markers)
-    lookup = look_up_tables(data, header, len(data) > 20_000)
+    lookup = look_up_tables(data, header)
     if size < 0 or len(lookup) == 0:
         return nothing
+    skips = skipping_tables(lookup, header, len(data) > 20_000)  # Chaining repays its cost only in a large picture.
     table = np.empty(header[MCU_ROWS] * row_entries(header), np.uint64)
     predictors, position, mcu, restarts = np.zeros(3, np.int64), 0, 0, 0
     for row in range(header[MCU_ROWS]):
@@ -103,7 +110,7 @@ def build_table(data: U8, header: I64) -> U64:
                     if 8 * markers[restarts] != position:
                         return nothing
                     restarts += 1
-                position, mcu = skip_mcu(data, header, lookup, bits, position, predictors), mcu + 1
+                position, mcu = _skip_mcu(data, header, lookup, skips, bits, position, predictors), mcu + 1
                 if position > 8 * size:
                     return nothing
     return table if position + 7 >> 3 == size and markers[restarts] < 0 else nothing

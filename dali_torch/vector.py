@@ -1,15 +1,19 @@
-"""A vector of 16 int32s for numba kernels: four RGBX pixels. LLVM maps it to whatever SIMD the CPU has."""
+"""A vector of 16 int32s for numba kernels. LLVM maps it to whatever SIMD the CPU has.
+
+It has `+`, `-`, `*`, `|`, `<<` and `>>`, with another vector or an integer on the right. They wrap round.
+"""
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.extending import models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-from dali_torch.jit import address
-from dali_torch.transforms.window import WEIGHT_BITS
+from dali_torch.jit import I32, address, kernel
 
 intrinsic: Any = extending.intrinsic
 
@@ -41,6 +45,31 @@ def _splat(builder: Any, value: Any) -> Any:
     return _shuffle(builder, first, first, [0] * LANES)
 
 
+def _define(operation: Any, instruction: str) -> None:
+    @type_callable(operation)
+    def typed(_: Any) -> Any:
+        return lambda left, right: _vector if left == _vector and isinstance(right, (_Vector, types.Integer)) else None
+
+    @lower_builtin(operation, _Vector, _Vector)
+    @lower_builtin(operation, _Vector, types.Integer)
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (left, right), kind = args, signature.args[1]
+        right = right if kind == _vector else _splat(builder, context.cast(builder, right, kind, types.int32))
+        return getattr(builder, instruction)(left, right)
+
+
+for _name, _instruction in {"add": "", "sub": "", "mul": "", "or_": "", "lshift": "shl", "rshift": "ashr"}.items():
+    _define(getattr(operator, _name), _instruction or _name)
+
+
+@kernel
+def aligned(count: int) -> I32:
+    """Zeros of which no vector straddles two cache lines."""
+    values = np.zeros(count + LANES, np.int32)
+    start = -np.int64(values.ctypes.data) % (4 * LANES) // 4
+    return values[start : start + count]
+
+
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -67,33 +96,81 @@ def load_bytes(_: Any, data: Any, at: Any) -> Any:
 
 
 @intrinsic
-def store_bytes(_: Any, data: Any, at: Any, vector: Any) -> Any:
-    """Round weighted sums to the nearest of 0 to 255, and store."""
+def load_scaled(_: Any, data: Any, at: Any, factor: Any) -> Any:
+    """int16s times a factor, in 16 bits."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        half, bits = (ir.Constant(_INTS, [value] * LANES) for value in (1 << WEIGHT_BITS - 1, WEIGHT_BITS))
-        whole = builder.ashr(builder.add(args[2], half), bits)
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        loaded = builder.load(address(context, builder, data, args[0], args[1], LANES, shorts), align=2)
+        return builder.sext(builder.mul(loaded, _splat(builder, args[2])), _INTS)
+
+    return _vector(data, types.int64, types.int16), emit
+
+
+@intrinsic
+def to_level(_: Any, vector: Any) -> Any:
+    """The nearest of 0 to 255."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = args[0]
         for beyond, bound in (("<", 0), (">", 255)):
             limit = ir.Constant(_INTS, [bound] * LANES)
-            whole = builder.select(builder.icmp_signed(beyond, whole, limit), limit, whole)
-        pointer = address(context, builder, data, args[0], args[1], LANES, _BYTES)
-        builder.store(builder.trunc(whole, _BYTES), pointer, align=1)
-        return context.get_dummy_value()
+            value = builder.select(builder.icmp_signed(beyond, value, limit), limit, value)
+        return value
+
+    return _vector(_vector), emit
+
+
+def _store(context: Any, builder: Any, data: Any, args: Any, count: int, value: Any) -> Any:
+    builder.store(value, address(context, builder, data, args[0], args[1], count, value.type), align=1)
+    return context.get_dummy_value()
+
+
+@intrinsic
+def store_ints(_: Any, data: Any, at: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _store(context, builder, data, args, LANES, args[2])
 
     return types.void(data, types.int64, _vector), emit
 
 
 @intrinsic
-def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
+def store_bytes(_: Any, data: Any, at: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.add(builder.mul(args[0], args[1]), args[2])
+        return _store(context, builder, data, args, LANES, builder.trunc(args[2], _BYTES))
 
-    return _vector(_vector, _vector, _vector), emit
+    return types.void(data, types.int64, _vector), emit
+
+
+@intrinsic
+def store_interleaved(_: Any, data: Any, at: Any, even: Any, odd: Any) -> Any:
+    """Store the lanes of two vectors by turns, in an array of bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        order = ir.Constant(ir.VectorType(ir.IntType(32), 2 * LANES), lanes)
+        return _store(context, builder, data, args, 8 * LANES, builder.shuffle_vector(args[2], args[3], order))
+
+    return types.void(data, types.int64, _vector, _vector), emit
+
+
+@intrinsic
+def copy_to_ff(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Copy `4 * LANES` bytes, and give the number of them that come before the first 0xFF."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), 4 * LANES)
+        loaded = builder.load(address(context, builder, source, args[2], args[3], kind.count, kind), align=1)
+        _store(context, builder, target, args, kind.count, loaded)
+        found = builder.icmp_unsigned("==", loaded, ir.Constant(kind, [-1] * kind.count))
+        return builder.cttz(builder.bitcast(found, ir.IntType(kind.count)), ir.IntType(1)(0))
+
+    return types.int64(target, types.int64, source, types.int64), emit
 
 
 @intrinsic
 def add_pairs(_: Any, left: Any, right: Any) -> Any:
-    """Of the eight pixels of two vectors, the four sums of neighbours."""
+    """Of the eight RGBX pixels of two vectors, the four sums of neighbours."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         even, odd = ([8 * (lane // 4) + lane % 4 + shift for lane in range(LANES)] for shift in (0, 4))
@@ -129,7 +206,6 @@ def pack_rgb(_: Any, pixels: Any, to: Any, source: Any, at: Any, reverse: Any) -
         lanes = [3 * (byte // 4) + min(byte % 4, 2) for byte in range(4 * LANES)]
         packed = builder.bitcast(builder.shuffle_vector(loaded, loaded, ir.Constant(quads, lanes)), _INTS)
         packed = builder.select(args[4], _shuffle(builder, packed, packed, list(range(LANES))[::-1]), packed)
-        builder.store(packed, address(context, builder, pixels, args[0], args[1], LANES, _INTS), align=4)
-        return context.get_dummy_value()
+        return _store(context, builder, pixels, args, LANES, packed)
 
     return types.void(pixels, types.int64, source, types.int64, types.boolean), emit

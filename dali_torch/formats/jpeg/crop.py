@@ -1,0 +1,166 @@
+"""A box of a JPEG as pixels, on the CPU.
+
+Samples pass through planes, in which all the region's MCUs stand in one row. Each line of an MCU has a line there:
+those of the luma, then 8 for each colour.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dali_torch.formats.jpeg import region as part
+from dali_torch.formats.jpeg.dct import PANEL, inverse
+from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, read_ac, read_dc
+from dali_torch.formats.jpeg.header import (
+    AC_TABLE_OF,
+    BLOCKS,
+    COMPONENT_OF,
+    COMPONENTS,
+    DC_TABLE_OF,
+    MCU_COLUMNS,
+    MCU_HEIGHT,
+    MCU_WIDTH,
+    read_steps,
+)
+from dali_torch.formats.jpeg.seek import bits_until, restart, restarts_at, restore, row_entries, tile_mcus
+from dali_torch.jit import I16, I32, I64, U8, U32, U64, inline, kernel
+from dali_torch.vector import LANES, aligned, load_bytes, store_ints, to_level
+
+UNFIT = -1
+_SPARE = 4096  # Lets this file and the resize read and write whole vectors at the end of the last row.
+
+
+@kernel
+def _read_mcu(
+    data: U8, header: I64, lookup: U32, bits: U8, position: int, predictors: I64, panels: I16, lane: int
+) -> int:
+    """The position after an MCU, or LOST. Luma blocks that are neighbours in the picture are so in the panels too."""
+    wide = header[MCU_WIDTH] >> 4
+    for block in range(header[BLOCKS]):
+        component, at = header[COMPONENT_OF + block], block * PANEL + lane
+        if component == 0:
+            across = (lane << wide) + (block & wide)
+            at = ((block & ~wide) + (across >> 4)) * PANEL + (across & 15)
+        position, difference = read_dc(data, header, lookup, header[DC_TABLE_OF + block], bits, position)
+        if position == LOST:
+            break
+        predictors[component] += difference
+        panels[np.uint64(at)] = predictors[component]
+        position = read_ac(data, header, lookup, header[AC_TABLE_OF + block], bits, position, panels, at, LANES)
+        if position == LOST:
+            break
+    return position
+
+
+@kernel
+def _write_panels(header: I64, panels: I16, steps: I32, work: I32, planes: U8, pitch: int, first_mcu: int) -> bool:
+    wide, sound = header[MCU_WIDTH] >> 4, True
+    for block in range(header[BLOCKS]):
+        component = header[COMPONENT_OF + block]
+        if component == 0:
+            at = 8 * ((block >> wide) * pitch + (first_mcu << wide) + (block & wide) * LANES)
+        else:
+            at = (header[MCU_HEIGHT] + 8 * (component - 1)) * pitch + 8 * first_mcu
+        sound &= inverse(panels[block * PANEL :], steps[64 * component :], work, planes[at:], pitch)
+    for at in range(len(panels)):
+        panels[at] = 0
+    return sound
+
+
+@kernel
+def _read_planes(data: U8, header: I64, table: U64, region: I64, planes: U8, pitch: int) -> bool:
+    lookup, (bits, size) = look_up_tables(data, header), bits_until(data, header, table, region[part.STOP_ROW])
+    if len(lookup) == 0:
+        return False
+    steps, work = np.empty(3 * 64, np.int32), aligned(PANEL)
+    read_steps(data, header, steps)
+    panels, predictors, count = aligned(header[BLOCKS] * PANEL // 2).view(np.int16), np.empty(3, np.int64), 0
+    for row in range(region[part.FIRST_ROW], region[part.STOP_ROW]):
+        position = restore(table[row * row_entries(header) + region[part.FIRST_TILE]], predictors)
+        first = row * header[MCU_COLUMNS] + region[part.FIRST_TILE] * tile_mcus(header)
+        for mcu in range(first, first + region[part.COLUMNS]):
+            if restarts_at(header, mcu):
+                position = restart(position, predictors)
+            if position > 8 * size:
+                return False
+            position, count = _read_mcu(data, header, lookup, bits, position, predictors, panels, count & 15), count + 1
+            if count & 15 == 0 and not _write_panels(header, panels, steps, work, planes, pitch, count - LANES):
+                return False
+        if position > 8 * size:
+            return False
+    return count & 15 == 0 or _write_panels(header, panels, steps, work, planes, pitch, count & -LANES)
+
+
+@inline
+def _line(y: int, halved: int, pitch: int, columns: int) -> int:
+    """Where row `y` begins in a plane whose MCUs have `8 << halved` lines, and `columns` samples in each row."""
+    return (y & (8 << halved) - 1) * pitch + (y >> 3 + halved) * columns
+
+
+@inline
+def _upsample(planes: U8, near: int, far: int, y: int, region: I64, sums: I16, out: U8) -> None:
+    """A row of one colour by libjpeg's triangle filter, from the nearest row of samples and the next nearest."""
+    count = min(8 * region[part.COLUMNS], region[part.LAST_COLUMN] + 1)
+    for x in range(count):
+        sums[np.uint64(x + 1)] = 3 * planes[np.uint64(near + x)] + planes[np.uint64(far + x)]
+    if not region[part.WIDE]:
+        for x in range(count):
+            out[x] = sums[np.uint64(x + 1)] + 1 + (y & 1) >> 2
+        return
+    sums[0], sums[count + 1] = sums[1], sums[count]
+    even, odd = (8, 7) if region[part.TALL] else (4, 8)
+    for x in range(count):
+        own = 3 * sums[np.uint64(x + 1)]
+        out[np.uint64(2 * x)] = np.uint16(own + sums[x] + even) >> 4
+        out[np.uint64(2 * x + 1)] = np.uint16(own + sums[np.uint64(x + 2)] + odd) >> 4
+
+
+@inline
+def _convert(planes: U8, luma: int, blues: U8, blue: int, reds: U8, red: int, pixels: I32, at: int, width: int) -> None:
+    for x in range(0, width, LANES):  # The last may run into the next row, which is written later.
+        grey = (load_bytes(planes, luma + x) << 16) + 32768
+        cb, cr = load_bytes(blues, blue + x) - 128, load_bytes(reds, red + x) - 128
+        green = to_level(grey - cb * 22554 - cr * 46802 >> 16)
+        packed = to_level(grey + cr * 91881 >> 16) | green << 8 | to_level(grey + cb * 116130 >> 16) << 16
+        store_ints(pixels, at + x, packed)
+
+
+@kernel
+def _write_pixels(header: I64, region: I64, planes: U8, pitch: int, height: int, width: int, pixels: I32) -> None:
+    columns, left, wide, tall = 8 * region[part.COLUMNS], region[part.LEFT], region[part.WIDE], region[part.TALL]
+    sums, blue, red = np.empty(columns + 2, np.int16), (8 << tall) * pitch, ((8 << tall) + 8) * pitch
+    blues, reds = np.empty(2 * columns + LANES, np.uint8), np.empty(2 * columns + LANES, np.uint8)
+    for row in range(height):
+        y = region[part.TOP] + row
+        luma, near = _line(y, tall, pitch, columns << wide) + left, _line(y >> tall, 0, pitch, columns)
+        if header[COMPONENTS] == 1:
+            for x in range(0, width, LANES):
+                store_ints(pixels, row * width + x, load_bytes(planes, luma + x) * 0x010101)
+        elif wide or tall:
+            far = _line(min(max((y >> tall) + tall * (2 * (y & 1) - 1), 0), region[part.LAST_ROW]), 0, pitch, columns)
+            _upsample(planes, blue + near, blue + far, y, region, sums, blues)
+            _upsample(planes, red + near, red + far, y, region, sums, reds)
+            _convert(planes, luma, blues, left, reds, left, pixels, row * width, width)
+        else:
+            _convert(planes, luma, planes, blue + near + left, planes, red + near + left, pixels, row * width, width)
+
+
+@kernel
+def decode(data: U8, header: I64, table: U64, box: I64, buffer: U8) -> int:
+    """Write the pixels of `box` (top, left, bottom, right), four bytes each, at the start of `buffer`.
+
+    Gives the bytes of `buffer` that this takes, having done nothing if those are more than it has; or else UNFIT.
+    A wrong table gives wrong pixels, but no read out of bounds.
+    """
+    region, height, width = part.region_of(header, table, box), box[2] - box[0], box[3] - box[1]
+    if len(region) == 0:
+        return UNFIT
+    mcus = (region[part.STOP_ROW] - region[part.FIRST_ROW]) * region[part.COLUMNS]
+    pitch = (mcus + 15 & -LANES) * header[MCU_WIDTH] + 64  # Lines a power of two apart would share cache sets.
+    start = 4 * height * width + _SPARE & -64
+    needed = start + (header[MCU_HEIGHT] + 8 * (header[COMPONENTS] - 1)) * pitch
+    if needed <= len(buffer):
+        if not _read_planes(data, header, table, region, buffer[start:], pitch):
+            return UNFIT
+        _write_pixels(header, region, buffer[start:], pitch, height, width, buffer[:start].view(np.int32))
+    return needed
