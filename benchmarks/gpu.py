@@ -50,7 +50,9 @@ def jobs_in(folder: Path, smoke: bool) -> list[GpuJob]:
     recipe: dict[str, Any] = {"recipe": "train", "source": "folder", "ours": "ours ours-device"}
     jobs = [
         GpuJob("cifar", cifar, "torch dali", "cifar", 512, 32, "cifar"),
+        GpuJob("auto-augment", cifar, "torch dali", "auto-augment", 512, 32, "cifar"),
         GpuJob("imagenet", photos, "torch torchvision-decoder dali", trains=True, **recipe),
+        GpuJob("trivial-augment", photos, "torch dali", **recipe | {"recipe": "trivial-augment"}),
         GpuJob("imagenet-2-cores", photos, "torchvision-decoder dali", cores=2, **recipe),
     ]
     return [replace(job, data=replace(job.data, count=10), batch=5, size=32) for job in jobs] if smoke else jobs
@@ -91,33 +93,39 @@ def entries(jobs: list[GpuJob]) -> list[tuple[GpuJob, str]]:
     return [(job, name) for job in jobs for name in f"{job.ours} {job.peers}".split()]
 
 
+def alone(job: GpuJob, name: str, trials: Trials) -> float:
+    return statistics.median([found["alone"] for found in trials[job.name, name]] or [0])
+
+
+def fastest_peer(job: GpuJob, trials: Trials) -> float:
+    return max(alone(job, name, trials) for name in job.peers.split())
+
+
 def run(jobs: list[GpuJob], device: str, smoke: bool, deadline: float) -> tuple[Trials, Errors]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     trials: Trials = defaultdict(list)
     errors: Errors = {}
     for job, name in entries(jobs) * (1 if smoke else 3):
         key, left = (job.name, name), deadline - time.monotonic()
-        if key in errors or (trials[key] and left < TRIAL_SECONDS / 2):
+        outclassed = name in job.peers.split() and alone(job, name, trials) < fastest_peer(job, trials) / 2
+        if key in errors or (trials[key] and (outclassed or left < TRIAL_SECONDS / 2)):
             continue
         print(*key, file=sys.stderr, flush=True)
         try:
-            trials[key].append(trial(name, job, device, 0 if smoke else 3, min(max(left, 0), TRIAL_SECONDS)))
+            trials[key].append(trial(name, job, device, 0 if smoke else 2, min(max(left, 0), TRIAL_SECONDS)))
         except UnavailableError as error:
             errors[key] = str(error)
     return trials, errors
 
 
 def row(job: GpuJob, name: str, trials: Trials, errors: Errors) -> list[str]:
-    def alone(name: str) -> float:
-        return statistics.median([found["alone"] for found in trials[job.name, name]] or [0])
-
-    own, peer = trials[job.name, name], max(map(alone, job.peers.split()))
+    own, rate, peer = trials[job.name, name], alone(job, name, trials), fastest_peer(job, trials)
     beside = [found for found in own if "beside" in found]
     return [
         job.name,
         name,
-        f"{alone(name):,.0f}" if own else "",
-        f"{alone(name) / peer:.2f}x" if own and peer else "",
+        f"{rate:,.0f}" if own else "",
+        f"{rate / peer:.2f}x" if own and peer else "",
         f"{statistics.median(found['beside'] for found in beside):,.0f}" if beside else "",
         f"{statistics.median(found['beside'] / found['resident'] for found in beside):.1%}" if beside else "",
         str(len(own)),
@@ -138,9 +146,9 @@ def main() -> int:
     passed = options.no_suite or suite_passes(options.device)
     with tempfile.TemporaryDirectory(prefix="dali_torch-gpu-") as folder:
         os.environ["DALI_TORCH_CACHE"] = str(Path(folder) / "cache")
-        cifar, imagenet, _ = jobs = jobs_in(Path(folder), options.smoke)
-        write_cifar(cifar.data)
-        source = write_photos(imagenet.data)
+        jobs = jobs_in(Path(folder), options.smoke)
+        write_cifar(jobs[0].data)
+        source = write_photos(jobs[-1].data)
         trials, errors = run(jobs, options.device, options.smoke, deadline)
 
     header = [

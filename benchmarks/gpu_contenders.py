@@ -61,33 +61,41 @@ def torchvision_decoder(job: Job, device: torch.device) -> Batches:
         yield normalise(torch.stack([crop(picture) for picture in pictures])), labels.to(device, non_blocking=True)
 
 
-def dali(job: Job, device: torch.device, hardware_share: float = 0.65, depth: int = 4, threads: int = 0) -> Batches:
-    """DALI from this environment, else from the one that `make bench` has installed it in."""
+def dali(job: Job, device: torch.device, hardware_share: float = 0, threads: int = 0) -> Batches:
+    """DALI from this environment, else from the one that `make bench` has installed it in. It does no erasing."""
     packages = f"lib/python{sysconfig.get_python_version()}/site-packages"
     sys.path.append(str(ROOT / ".peers" / DALI.name / packages))
-    from nvidia.dali import Pipeline, fn, types
+    from nvidia.dali import fn, pipeline_def, types
+    from nvidia.dali.auto_aug import auto_augment, trivial_augment
     from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
     from benchmarks.contenders.dali import NORMALISE, read
 
-    on_gpu = device.type == "cuda"
-    pipeline = Pipeline(
-        job.batch, threads or core_share(), device.index if on_gpu else None, prefetch_queue_depth=depth
-    )
-    with pipeline:
+    on_gpu, size, augments = device.type == "cuda", (job.size, job.size), job.recipe.endswith("augment")
+    # The GPU's own JPEG engines take this share of the pictures, and the cores help with the rest.
+    share = hardware_share or (0.65 if core_share() > 8 else 1.0)
+    hints = {"hw_decoder_load": share, "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
+    area = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "adjust_orientation": False}
+
+    @pipeline_def(enable_conditionals=augments, prefetch_queue_depth=4)
+    def graph() -> Any:
         if job.source == "cifar":
             images, labels = fn.external_source(_padded_cifar(job), num_outputs=2, layout=["HWC", ""])
             images = images.gpu() if on_gpu else images
             place = {name: fn.random.uniform(range=(0, 1)) for name in ("crop_pos_x", "crop_pos_y")}
+            if augments:
+                images, place = auto_augment.auto_augment(fn.crop(images, crop=size, **place), "reduced_cifar10"), {}
         else:
             (encoded, labels), place = read(job), {}
-            area = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "adjust_orientation": False}
-            hints = {"hw_decoder_load": hardware_share, "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
             images = fn.decoders.image_random_crop(encoded, **area, **({"device": "mixed"} | hints if on_gpu else {}))
-            images = fn.resize(images, size=(job.size, job.size), interp_type=types.INTERP_LINEAR, antialias=True)
-        flip = fn.random.coin_flip()
-        images = fn.crop_mirror_normalize(images, crop=(job.size, job.size), mirror=flip, **place, **NORMALISE)
-        pipeline.set_outputs(images, labels.gpu() if on_gpu else labels)
+            images = fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
+            if augments:
+                images = trivial_augment.trivial_augment_wide(images)
+        images = fn.crop_mirror_normalize(images, crop=size, mirror=fn.random.coin_flip(), **place, **NORMALISE)
+        return images, labels.gpu() if on_gpu else labels
+
+    threads = threads or min(core_share(), 4 if job.source == "cifar" else 16)
+    pipeline = graph(batch_size=job.batch, num_threads=threads, device_id=device.index if on_gpu else None)
     for (batch,) in DALIGenericIterator(pipeline, ["images", "labels"]):
         yield batch["images"], batch["labels"].flatten()
 

@@ -17,8 +17,8 @@ def test_every_contender_runs_without_public_data():
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()[2:] if "|" in line]
     measured = [(row[0], row[1], bool(row[4])) for row in rows if row[2] and row[1] != "dali"]
-    photos = [("imagenet", name, True) for name in ("ours", "ours-device", "torch", "torchvision-decoder")]
-    assert measured == [("cifar", "ours", False), ("cifar", "torch", False), *photos]
+    entries = gpu.entries(gpu.jobs_in(ROOT, smoke=True))
+    assert measured == [(job.name, name, job.name == "imagenet") for job, name in entries if name != "dali"]
 
 
 @pytest.mark.parametrize(("fault", "message"), [(lambda: os._exit(9), "exit code 9"), (lambda: 1 / 0, "ZeroDivision")])

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.output import inside, write
 from dali_torch.cli.parallel import Chunks, in_parallel

@@ -213,7 +213,7 @@ def _exit_with_parent() -> None:
 def _serve(
     job: Job, connections: Sequence[Connection], setup: Callable[[int], None] | None, number: int, overlapped: bool
 ) -> None:
-    gc.freeze()  # The parent's garbage may hold CUDA objects, which a fork must not free.
+    gc.freeze()  # Collecting would copy the pages of all the parent's objects.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the whole group, and the parent handles it.
     if callable(signal.getsignal(signal.SIGTERM)):  # The parent's handler may save a checkpoint.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
+import os
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -16,13 +18,24 @@ import torch
 from torch import Tensor
 
 from dali_torch.columns import Items, map_columns, split
+from dali_torch.draws import Draws
 from dali_torch.transforms.finish import Program, Unfinished
+from dali_torch.transforms.op import pinned
 
 # The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
 LEAD = 4
 
 # torch caches device memory for each stream apart, so a new loader takes over the stream of one that has gone.
 _idle_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
+
+
+def _spare_garbage() -> None:
+    """A forked worker, torch's too, aborts if it collects one of our events that was waiting in a cycle."""
+    if _idle_streams:
+        gc.freeze()
+
+
+os.register_at_fork(after_in_child=_spare_garbage)
 
 
 def _same(value: Any) -> Any:
@@ -83,8 +96,7 @@ class Transfer:
             return tensor
         # Pinning keeps strides: it fails on an expanded tensor, and one with gaps would be copied from pageable memory.
         dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-        # torch's allocator does not hand pinned memory out again until the copies from it have ended.
-        return (tensor if dense else tensor.clone()).pin_memory()
+        return pinned(tensor if dense else tensor.contiguous())
 
     def _copy_stream(self) -> Any:
         with self._choosing:
@@ -113,9 +125,13 @@ class Transfer:
         def pictures(leaf: Any) -> Any:
             if not (isinstance(leaf, Unfinished) and leaf.program.source):
                 return leaf
+            program = Program(leaf.program.ops)
             with self._aside():
-                made.append(leaf.program.source(leaf.column, self.device))
-            return Unfinished(made[-1], leaf.keys, Program(leaf.program.ops))
+                images = leaf.program.source(leaf.column, self.device)
+                if len(bounds) > 2:  # Small steps cost launches, and not GPU time, so they share those.
+                    images, program = program(images, Draws(leaf.keys)), Program(())
+            made.append(images)
+            return Unfinished(images, leaf.keys, program)
 
         return [self.send(batch, made) for batch in split(map_columns(pictures, load, stop=Unfinished), bounds)]
 

@@ -33,9 +33,9 @@ class DeviceDecoder:
     def __call__(self, column: Cuts, device: torch.device) -> Tensor:
         words, sizes = column
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        out = torch.empty((len(words), *self.shape), dtype=torch.uint8, device=device, memory_format=layout)
-        # Always of one size, so that torch's allocator always has it ready, and never grows.
+        # Always of one size, and taken first, so that torch's allocator has it ready and carves nothing out of it.
         space = torch.empty(_HEAD_WORDS + cuts.WORKSPACE_WORDS, dtype=torch.int32, device=device)
+        out = torch.empty((len(words), *self.shape), dtype=torch.uint8, device=device, memory_format=layout)
         starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
         try:
             from dali_torch.transforms import gpu_kernels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dali_torch.draws import Draws
+
+_ONE_THREAD = 1 << 15  # torch shares out a copy of this many elements.
 
 
 class Op(Protocol):
@@ -30,7 +33,18 @@ def run(op: Op, images: Tensor, draws: Draws) -> Tensor:
     return op.apply(images, op.draw(draws, (channels, height, width)))
 
 
+def pinned(tensor: Tensor) -> Tensor:
+    """A dense tensor in pinned memory, which torch's allocator hands out again only once copies from it have ended."""
+    plain = type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    if not plain or tensor.is_quantized or tensor.numel() < _ONE_THREAD or tensor.is_pinned():
+        return tensor.pin_memory()
+    # torch would copy with all its threads, which then spin on the cores that the workers need.
+    copy = torch.empty_like(tensor, pin_memory=True)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
+
+
 def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Put host parameters on a device. A copy from pageable memory would wait for the stream, so CUDA's is pinned."""
     tensor = torch.as_tensor(np.ascontiguousarray(values), dtype=dtype, device="cpu")
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return (pinned(tensor) if device.type == "cuda" else tensor).to(device, non_blocking=True)

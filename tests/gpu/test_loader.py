@@ -12,6 +12,7 @@ import dali_torch as dt
 from dali_torch.loader.transfer import Transfer
 from dali_torch.transforms import cuts
 from tests.gpu.probes import churn, delay, new_stream, no_host_sync
+from tests.records import example, write_records
 
 pytestmark = pytest.mark.gpu
 
@@ -99,6 +100,35 @@ def test_cifar_is_resident_so_that_no_picture_is_sent_with_a_batch(cuda, make, m
     loader = make("cifar", cuda)
     assert len(joined(loader)[0]) == loader.epoch_size()
     assert max(sizes) == 8 * loader.batch_size
+
+
+def test_a_forked_worker_survives_a_loader_that_is_garbage(cuda, cifar):
+    gc.disable()
+    try:
+        cycle = [dt.DataLoader(cifar(SHIFT), 8, num_workers=0, device=cuda)]
+        cycle += [list(cycle[0]), cycle]
+        del cycle
+        collecting = torch.utils.data.DataLoader(range(2), 2, num_workers=1, worker_init_fn=lambda _: gc.collect())
+        assert [batch.tolist() for batch in collecting] == [[0, 1]]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "form", [torch.clone, torch.t, torch.conj, lambda values: values[::2], torch.Tensor.pin_memory]
+)
+def test_large_tensors_of_any_layout_arrive(cuda, form):
+    values, transfer = form(torch.randn(400, 300, dtype=torch.complex64)), Transfer(cuda, pin=False)
+    assert torch.equal(transfer.receive(transfer.send(values)).cpu(), values)
+
+
+def test_tabular_and_ragged_records_arrive(device, tmp_path):
+    payloads = (example(dense=[number / 2] * 3, ids=list(range(number % 4 + 1))) for number in range(300))
+    features = {"dense": dt.Float32("dense", 3), "ids": dt.Int64("ids", (None,))}
+    dataset = dt.TFRecordDataset(write_records(tmp_path / "a.tfrecord", payloads), features=features)
+    ours, expected = (list(dt.DataLoader(dataset, 32, True, seed=1, device=place)) for place in (device, None))
+    assert {batch["ids"].values.device for batch in ours} == {device}
+    torch.testing.assert_close(ours, expected, check_device=False)
 
 
 def test_batch_transform_is_reproducible_and_leaves_the_generators_alone(device, make):

@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_torch.formats.jpeg import region as part
 from dali_torch.formats.jpeg.dct import PANEL, inverse
-from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, read_ac, read_dc
+from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, pair_tables, read_ac, read_dc
 from dali_torch.formats.jpeg.header import (
     AC_TABLE_OF,
     BLOCKS,
@@ -30,9 +30,9 @@ UNFIT = -1
 _SPARE = 4096  # Lets this file and the resize read and write whole vectors at the end of the last row.
 
 
-@kernel
+@inline
 def _read_mcu(
-    data: U8, header: I64, lookup: U32, bits: U8, position: int, predictors: I64, panels: I16, lane: int
+    data: U8, header: I64, lookup: U32, pairs: I64, bits: U8, position: int, predictors: I64, panels: I16, lane: int
 ) -> int:
     """The position after an MCU, or LOST. Luma blocks that are neighbours in the picture are so in the panels too."""
     wide = header[MCU_WIDTH] >> 4
@@ -46,7 +46,7 @@ def _read_mcu(
             break
         predictors[component] += difference
         panels[np.uint64(at)] = predictors[component]
-        position = read_ac(data, header, lookup, header[AC_TABLE_OF + block], bits, position, panels, at, LANES)
+        position = read_ac(data, header, lookup, pairs, header[AC_TABLE_OF + block], bits, position, panels, at)
         if position == LOST:
             break
     return position
@@ -74,6 +74,7 @@ def _read_planes(data: U8, header: I64, table: U64, region: I64, planes: U8, pit
         return False
     steps, work = np.empty(3 * 64, np.int32), aligned(PANEL)
     read_steps(data, header, steps)
+    pairs = pair_tables(lookup, header, len(data))
     panels, predictors, count = aligned(header[BLOCKS] * PANEL // 2).view(np.int16), np.empty(3, np.int64), 0
     for row in range(region[part.FIRST_ROW], region[part.STOP_ROW]):
         position = restore(table[row * row_entries(header) + region[part.FIRST_TILE]], predictors)
@@ -83,7 +84,8 @@ def _read_planes(data: U8, header: I64, table: U64, region: I64, planes: U8, pit
                 position = restart(position, predictors)
             if position > 8 * size:
                 return False
-            position, count = _read_mcu(data, header, lookup, bits, position, predictors, panels, count & 15), count + 1
+            position = _read_mcu(data, header, lookup, pairs, bits, position, predictors, panels, count & 15)
+            count += 1
             if count & 15 == 0 and not _write_panels(header, panels, steps, work, planes, pitch, count - LANES):
                 return False
         if position > 8 * size:

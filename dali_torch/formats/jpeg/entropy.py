@@ -8,7 +8,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from dali_torch.formats.jpeg.header import EOI, RST0, SCAN, TABLES
-from dali_torch.jit import I16, I64, U8, U16, U32, inline, kernel, load_be64
+from dali_torch.jit import I16, I64, U8, U32, inline, kernel, load_be64
 from dali_torch.vector import LANES, copy_to_ff
 
 # More bytes than the longest MCU. A position is checked once an MCU, so that much must be readable past the end.
@@ -17,11 +17,13 @@ SLACK = 4096
 LOST = 1 << 40
 
 # The next LOOK bits index a look-up table of steps. A step is `bits taken | advance << 8 | mask << 16`, where the
-# advance counts AC coefficients, and the mask picks the value from the bits taken.
+# advance counts AC coefficients, and the mask picks the value from the bits taken. Where codes are longer than
+# the index, the upper bytes count such indexes before this one, and the symbols that have shorter codes.
 LOOK = 11
 _END_OF_BLOCK = 128
 _LONG_CODE = 0xFF10
 _CHUNK = 4 * LANES
+_WORTH_PAIRING = 20_000
 
 
 @inline
@@ -74,69 +76,81 @@ def _step(length: int, symbol: int) -> int:
 @kernel
 def look_up_tables(data: U8, header: I64) -> U32:
     """The look-up tables of a scan, one after another; empty if a Huffman table is invalid."""
-    lookup = np.empty(8 << LOOK, np.uint32)
+    lookup = np.empty((8, 1 << LOOK), np.uint32)
     for table in range(8):
         counts = header[TABLES + table]
         if counts == 0:
             continue
-        code, symbols, filled = 0, counts + 16, table << LOOK
+        code, symbols, filled, shorter = 0, counts + 16, 0, 0
         for length in range(1, 17):
             for _ in range(data[counts + length - 1]):
                 symbol = np.int64(data[symbols])
                 if code + 1 >= 1 << length or (symbol > 11 if table < 4 else symbol & 15 > 10):
                     return lookup[:0]
                 if length <= LOOK:
-                    start, filled = filled, (table << LOOK) + (code + 1 << LOOK - length)
-                    lookup[start:filled] = _step(length, symbol)  # type: ignore[arg-type]
+                    start, filled, shorter = filled, code + 1 << LOOK - length, shorter + 1
+                    lookup[table, start:filled] = _step(length, symbol)  # type: ignore[arg-type]
                 code, symbols = code + 1, symbols + 1
             code <<= 1
-        lookup[filled : table + 1 << LOOK] = _LONG_CODE
+        for index in range(filled, 1 << LOOK):
+            lookup[table, index] = _LONG_CODE | min(index - filled, 255) << 16 | (shorter & 0xFF) << 24
     return lookup
 
 
+@inline
+def _follows(step: Any, following: Any) -> bool:
+    """Whether an index that shows `step` shows the whole code of the next too."""
+    size: int = trailing_zeros((following >> 16) + 1)  # type: ignore[call-arg]
+    inside = (step & 0xFF) + (following & 0xFF) - size <= LOOK
+    return inside & (step & 0xFF00 < 40 << 8) & (following & 0xFFFF != _LONG_CODE)
+
+
 @kernel
-def skipping_tables(lookup: U32, header: I64, chained: bool) -> U16:
-    """The AC steps without their masks. If `chained`, each takes all the symbols whose codes lie inside its index."""
-    skips = np.empty(8 << LOOK, np.uint16)
+def pair_tables(lookup: U32, header: I64, size: int) -> I64:
+    """AC steps that take two symbols where the index shows them, for a file of `size` bytes. The mask is the second's.
+
+    The first's value is in bits 32 to 47, and its advance above them. A lone symbol comes after a value of 0.
+    """
+    pairs = np.empty((8, 1 << LOOK), np.int64)
     for table in range(4, 8):
-        entries = lookup[table << LOOK :]
+        entries = lookup[table]
         for index in range(1 << LOOK if header[TABLES + table] else 0):
-            step = entries[index] & 0xFFFF
-            while chained and step & 0xFF < LOOK and step >> 8 < 40:
-                following = entries[index << (step & 0xFF) & (1 << LOOK) - 1]
-                if (step & 0xFF) + (following & 0xFF) - trailing_zeros((following >> 16) + 1) > LOOK:
-                    break
-                step += following & 0xFFFF
-            skips[(table << LOOK) + index] = step
-    return skips
+            pairs[table, index] = entries[index] | 1 << 48
+        for index in range(1 << LOOK if size > _WORTH_PAIRING and header[TABLES + table] else 0):
+            step = entries[index]
+            following = entries[np.uint64(index << (step & 0xFF) & (1 << LOOK) - 1)]
+            if _follows(step, following):
+                first = _value(np.uint64(index) << np.uint64(64 - LOOK), step) & 0xFFFF | (step & 0xFF00) << 8
+                pairs[table, index] = (step & 0xFFFF) + following | first << 32
+    return pairs
 
 
 @inline
-def _long_step(data: U8, counts: int, word: Any) -> int:
+def _long_step(data: U8, counts: int, entry: Any, word: Any) -> int:
     """The step for a code that is longer than the look-up tables show, or 0 if there is no such code."""
-    first, symbols = 0, counts + 16
-    for length in range(1, 17):
-        code, count = np.int64(word >> np.uint64(64 - length)), np.int64(data[counts + length - 1])
-        if code - first < count:
-            return _step(length, np.int64(data[symbols + code - first]))  # type: ignore[arg-type]
-        first, symbols = (first + count) << 1, symbols + count  # type: ignore[assignment]
+    beyond, symbols = entry >> 16 & 0xFF, counts + 16 + (entry >> 24)
+    for length in range(LOOK + 1, 17):
+        beyond, count = 2 * beyond + np.int64(word >> np.uint64(64 - length) & np.uint64(1)), data[counts + length - 1]
+        if beyond < count:
+            return _step(length, np.int64(data[symbols + beyond]))  # type: ignore[arg-type]
+        beyond, symbols = beyond - count, symbols + count
     return 0
 
 
 @inline
-def _entry(lookup: U32 | U16, table: int, word: Any) -> Any:
-    return np.int64(lookup[np.uint64(table << LOOK) + (word >> np.uint64(64 - LOOK))])
+def _entry(lookup: U32 | I64, table: int, word: Any) -> Any:
+    return np.int64(lookup[np.uint64(table), word >> np.uint64(64 - LOOK)])
 
 
 @inline
 def _one_step(data: U8, header: I64, lookup: U32, table: int, word: Any) -> int:
     step = _entry(lookup, table, word)
-    return _long_step(data, header[TABLES + table], word) if step == _LONG_CODE else step
+    return _long_step(data, header[TABLES + table], step, word) if step & 0xFFFF == _LONG_CODE else step
 
 
 @inline
-def _value(word: Any, step: int) -> int:
-    mask = step >> 16
+def _value(word: Any, step: Any) -> Any:
+    mask = step >> 16 & 0xFFFF
     value = np.int64(word >> np.uint64(-step & 63)) & mask
     return value - (mask & (2 * value - mask) >> 63)  # Those with a leading 0 are negative.
 
@@ -150,46 +164,37 @@ def read_dc(data: U8, header: I64, lookup: U32, table: int, bits: U8, position: 
 
 
 @inline
-def read_ac(
-    data: U8, header: I64, lookup: U32, table: int, bits: U8, position: int, out: I16, at: int, stride: int
-) -> int:
-    """The position after a block, or LOST. Its coefficient `k`, unless 0, goes to `out[at + k * stride]`."""
-    coefficient = 0
-    while True:
-        word = peek(bits, position)
-        step = _entry(lookup, table, word)
-        while coefficient + (step >> 8 & 0xFF) < 63:
-            position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
-            out[np.uint64(at + coefficient * stride)] = _value(word, step)
-            # The next look-up comes from the old word, so that it does not wait for the load of the new one.
-            step, word = _entry(lookup, table, word << np.uint64(step & 63)), peek(bits, position)
-        if step == _LONG_CODE:
-            step = _long_step(data, header[TABLES + table], word)
-            if step == 0:
-                return LOST
-        position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
-        # As in libjpeg, a run past the block's end stops at its last place. An end of block writes a 0 there.
-        out[np.uint64(at + min(coefficient, 63) * stride)] = _value(word, step)
-        if coefficient >= 63:
-            return position
+def _put(out: I16 | None, at: int, coefficient: int, value: int) -> None:
+    if out is not None:
+        out[np.uint64(at + coefficient * LANES)] = value
 
 
 @inline
-def skip_ac(data: U8, header: I64, lookup: U32, skips: U16, table: int, bits: U8, position: int) -> int:
-    """`read_ac`, with nothing written and several symbols to a step."""
-    coefficient = 1
+def read_ac(
+    data: U8, header: I64, lookup: U32, pairs: I64, table: int, bits: U8, position: int, out: I16 | None, at: int
+) -> int:
+    """The position after a block, or LOST. Coefficient `k` goes to `out[at + k * LANES]`, which starts as zeros."""
+    coefficient = 0
     while True:
         word = peek(bits, position)
-        step = _entry(skips, table, word)
-        while coefficient + (step >> 8) < 64:
-            position, coefficient = position + (step & 0xFF), coefficient + (step >> 8)
-            step, word = _entry(skips, table, word << np.uint64(step & 63)), peek(bits, position)
-        reached = coefficient + (step >> 8)
-        if reached == 64 or _END_OF_BLOCK <= reached < _END_OF_BLOCK + 64:
+        step = _entry(pairs, table, word)
+        reached = coefficient + (step >> 8 & 0xFF)
+        while reached < 63:
+            _put(out, at, coefficient + (step >> 48), step >> 32)
+            _put(out, at, reached, _value(word, step))
+            position, coefficient = position + (step & 0xFF), reached
+            # The next look-up comes from the old word, so that it does not wait for the load of the new one.
+            step, word = _entry(pairs, table, word << np.uint64(step & 63)), peek(bits, position)
+            reached += step >> 8 & 0xFF
+        if reached == 63 or _END_OF_BLOCK <= reached < _END_OF_BLOCK + 63:
+            _put(out, at, coefficient + (step >> 48), step >> 32)
+            _put(out, at, 63, _value(word, step))
             return position + (step & 0xFF)
         step = _one_step(data, header, lookup, table, word)
         if step == 0:
             return LOST
         position, coefficient = position + (step & 0xFF), coefficient + (step >> 8 & 0xFF)
-        if coefficient >= 64:
+        # As in libjpeg, a run past the block's end stops at its last place. An end of block writes a 0 there.
+        _put(out, at, min(coefficient, 63), _value(word, step))
+        if coefficient >= 63:
             return position

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, read_dc, skip_ac, skipping_tables, unstuff
+from dali_torch.formats.jpeg.entropy import LOST, look_up_tables, pair_tables, read_ac, read_dc, unstuff
 from dali_torch.formats.jpeg.header import (
     AC_TABLE_OF,
     BLOCKS,
@@ -22,7 +22,7 @@ from dali_torch.formats.jpeg.header import (
     RESTART,
     SCAN,
 )
-from dali_torch.jit import I64, U8, U16, U32, U64, inline, kernel
+from dali_torch.jit import I64, U8, U32, U64, inline, kernel
 
 TILE = 32  # Pixels.
 _POSITION_BITS = 28
@@ -68,14 +68,14 @@ def restart(position: int, predictors: I64) -> int:
 
 
 @inline
-def _skip_mcu(data: U8, header: I64, lookup: U32, skips: U16, bits: U8, position: int, predictors: I64) -> int:
+def _skip_mcu(data: U8, header: I64, lookup: U32, pairs: I64, bits: U8, position: int, predictors: I64) -> int:
     """The position after an MCU, or LOST."""
     for block in range(header[BLOCKS]):
         position, difference = read_dc(data, header, lookup, header[DC_TABLE_OF + block], bits, position)
         if position == LOST:
             break
         predictors[header[COMPONENT_OF + block]] += difference
-        position = skip_ac(data, header, lookup, skips, header[AC_TABLE_OF + block], bits, position)
+        position = read_ac(data, header, lookup, pairs, header[AC_TABLE_OF + block], bits, position, None, 0)
         if position == LOST:
             break
     return position
@@ -93,7 +93,7 @@ def build_table(data: U8, header: I64) -> U64:
     lookup = look_up_tables(data, header)
     if size < 0 or len(lookup) == 0:
         return nothing
-    skips = skipping_tables(lookup, header, len(data) > 20_000)  # Chaining repays its cost only in a large picture.
+    pairs = pair_tables(lookup, header, len(data))
     table = np.empty(header[MCU_ROWS] * row_entries(header), np.uint64)
     predictors, position, mcu, restarts = np.zeros(3, np.int64), 0, 0, 0
     for row in range(header[MCU_ROWS]):
@@ -110,7 +110,7 @@ def build_table(data: U8, header: I64) -> U64:
                     if 8 * markers[restarts] != position:
                         return nothing
                     restarts += 1
-                position, mcu = _skip_mcu(data, header, lookup, skips, bits, position, predictors), mcu + 1
+                position, mcu = _skip_mcu(data, header, lookup, pairs, bits, position, predictors), mcu + 1
                 if position > 8 * size:
                     return nothing
     return table if position + 7 >> 3 == size and markers[restarts] < 0 else nothing
