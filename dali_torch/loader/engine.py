@@ -36,6 +36,7 @@ _MOST_THREADS = 8  # More only wait for the GIL.
 _FEWEST_ROWS = 32  # Each task costs the training process about 0.3 ms.
 _LENDABLE = 4
 _WORKERS_PER_FETCHER = 8
+_WORKERS_PER_SENDER = 4
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,10 @@ class Engine:
             fetchers = Processes(Fetcher(staging), count, FETCH_THREADS, context, None, overlapped=True)
         self._pool = workers.pool() if workers else Pool([self._job] * self.workers)
         self._fetch = fetchers.pool() if fetchers else Pool([Fetcher(staging)] * FETCH_THREADS if staging else [])
-        self._sender = Pool([self._assembler] if transfers and self.workers else [])
         self._sends = transfers and self.workers > 0
+        # One thread cannot copy into pinned memory all that many processes make.
+        senders = 1 + (self.kind == "processes" and self.workers > _WORKERS_PER_SENDER)
+        self._sender = Pool([self._assembler] * senders if self._sends else [])
 
     def close(self) -> None:
         for pool in (self._fetch, self._pool, self._sender):

@@ -9,15 +9,16 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dali_torch.columns import Items, map_columns, split
+from dali_torch.columns import Items, Ragged, map_columns, split
 from dali_torch.draws import Draws
 from dali_torch.transforms.finish import Program, Unfinished
 from dali_torch.transforms.op import pinned
@@ -44,30 +45,28 @@ def _same(value: Any) -> Any:
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, movable: Callable[[Any], Any] = _same) -> Any:
     """Apply `function` to the tensors of any nested batch, and `movable` to other objects that have a `to` method."""
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        if isinstance(value, (str, bytes, Items, Program)):
-            return value
-        if callable(getattr(value, "to", None)):  # It knows best: a PackedSequence keeps one tensor on the host.
-            return movable(value)
-        if isinstance(value, MutableMapping):
-            clone = copy.copy(value)
-            clone.update({key: walk(part) for key, part in value.items()})
-            return clone
-        if isinstance(value, Mapping):
-            return {key: walk(part) for key, part in value.items()}
-        if isinstance(value, (list, tuple)):
-            return getattr(value, "_make", type(value))([walk(part) for part in value])
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            changed = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(changed, field.name, walk(getattr(value, field.name)))
-            return changed
+    # A closure that called itself would be a cycle, and keep the device's memory until the next collection.
+    walk = partial(map_tensors, function, movable=movable)
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, (str, bytes, Items, Program)):
         return value
-
-    return walk(value)
+    if callable(getattr(value, "to", None)):  # It knows best: a PackedSequence keeps one tensor on the host.
+        return movable(value)
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        clone.update({key: walk(part) for key, part in value.items()})
+        return clone
+    if isinstance(value, Mapping):
+        return {key: walk(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return getattr(value, "_make", type(value))([walk(part) for part in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(changed, field.name, walk(getattr(value, field.name)))
+        return changed
+    return value
 
 
 @dataclass(frozen=True)
@@ -118,37 +117,43 @@ class Transfer:
                 stack.enter_context(torch.cuda.stream(self._copy_stream()))
             yield
 
-    def send_load(self, load: Any, bounds: list[int]) -> list[Sent]:
-        """The steps of a load. Each column's `Source` runs here, once, so that it overlaps with training."""
-        made: list[Tensor] = []
+    def _start(self, copies: list[Tensor], tensor: Tensor) -> Tensor:
+        if self.device.type != "cuda":
+            return self._pinned(tensor).to(self.device)
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
+            return tensor  # Another stream may be writing it: `receive` moves it.
+        copies.append(self._pinned(tensor).to(self.device, non_blocking=True))
+        return copies[-1]
 
-        def pictures(leaf: Any) -> Any:
-            if not (isinstance(leaf, Unfinished) and leaf.program.source):
-                return leaf
-            program = Program(leaf.program.ops)
-            with self._aside():
-                images = leaf.program.source(leaf.column, self.device)
-                if len(bounds) > 2:  # Small steps cost launches, and not GPU time, so they share those.
-                    images, program = program(images, Draws(leaf.keys)), Program(())
-            made.append(images)
+    def _event(self) -> Any:
+        return self._stream.record_event() if self.device.type == "cuda" else None
+
+    def send(self, batch: Any) -> Sent:
+        copies: list[Tensor] = []
+        with self._aside():
+            return Sent(map_tensors(partial(self._start, copies), batch), copies, self._event())
+
+    def send_load(self, load: Any, bounds: list[int]) -> list[Sent]:
+        """The steps of a load. Small steps cost launches, and not time on the device, so they share what they can."""
+        shared: list[Tensor] = []
+        ragged: list[Ragged] = []  # Splitting one reads its offsets, which must still be on the host.
+
+        def whole(leaf: Any) -> Any:
+            if not isinstance(leaf, Unfinished):
+                ragged.extend([leaf] * isinstance(leaf, Ragged))
+                return self._start(shared, leaf) if isinstance(leaf, Tensor) else leaf
+            source, program = leaf.program.source, Program(leaf.program.ops)
+            images = source(leaf.column, self.device) if source else self._start([], leaf.column)
+            if len(bounds) > 2:
+                images, program = program(images, Draws(leaf.keys)), Program(())
+            shared.append(images)
             return Unfinished(images, leaf.keys, program)
 
-        return [self.send(batch, made) for batch in split(map_columns(pictures, load, stop=Unfinished), bounds)]
-
-    def send(self, batch: Any, made: Sequence[Tensor] = ()) -> Sent:
-        """`made` holds what the copy stream has written of the batch already."""
-        if self.device.type != "cuda":
-            return Sent(map_tensors(lambda tensor: self._pinned(tensor).to(self.device), batch), [], None)
-        copies = list(made)
-
-        def start(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu or tensor.layout is not torch.strided:
-                return tensor  # Another stream may be writing it: `receive` moves it.
-            copies.append(self._pinned(tensor).to(self.device, non_blocking=True))
-            return copies[-1]
-
         with self._aside():
-            return Sent(map_tensors(start, batch), copies, self._stream.record_event())
+            batches, done = split(map_columns(whole, load, stop=Unfinished), bounds), self._event()
+        if not ragged:
+            return [Sent(batch, shared, done) for batch in batches]
+        return [dataclasses.replace(sent, copies=shared + sent.copies) for sent in map(self.send, batches)]
 
     def receive(self, sent: Sent) -> Any:
         if sent.done is not None:

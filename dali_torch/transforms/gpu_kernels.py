@@ -7,11 +7,10 @@ In a grid of two axes, the second counts pictures, and the programs along the fi
 
 from __future__ import annotations
 
-import numpy as np
 import triton
 import triton.language as tl
 
-from dali_torch.formats.jpeg import dct, region, tiles
+from dali_torch.formats.jpeg import region, tiles
 from dali_torch.transforms import cuts, window
 
 # The columns of `places`.
@@ -24,9 +23,6 @@ WIDTH, STEPS, TILES, TILE_WORDS = map(tl.constexpr, (tiles.WIDTH, tiles.STEPS, t
 CODES, CODE_WORDS, WEIGHT_BITS = map(tl.constexpr, (tiles.CODES, tiles.CODE_WORDS, window.WEIGHT_BITS))
 ROWS_FIRST, TAPS, COUNT = map(tl.constexpr, (cuts.ROWS_FIRST, cuts.TAPS, cuts.COUNT))
 EXTENT, STRIDE, AXIS_WORDS = map(tl.constexpr, (cuts.EXTENT, cuts.STRIDE, cuts.AXIS_WORDS))
-
-# What the inverse DCT multiplies each of 8 frequencies by, for each of its 8 outputs.
-COSINES = np.array(dct.butterfly(*np.eye(8, dtype=np.int32), 0))
 
 
 @triton.jit

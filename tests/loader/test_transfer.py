@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections import OrderedDict, defaultdict, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -135,10 +136,28 @@ def test_a_source_runs_once_a_load_on_the_side_stream_and_each_step_holds_its_pi
 
     transfer = Transfer(CUDA, pin=False)
     steps = transfer.send_load([Unfinished(np.arange(3), np.zeros(3, np.uint64), Program((), source))], [0, 2, 3])
-    assert cuda.log == [("source", cuda.streams[0]), *(("event", sent.done) for sent in steps)]
+    assert cuda.log == [("source", cuda.streams[0]), ("event", steps[0].done)] and steps[1].done is steps[0].done
     images = [transfer.receive(sent)[0] for sent in steps]
     assert [(len(image.column), image.program) for image in images] == [(2, Program(())), (1, Program(()))]
     assert cuda.calls("hold") == [(id(made), cuda.default)] * 2
+
+
+def test_small_steps_share_the_copy_of_a_column_unless_it_is_ragged(cuda):
+    transfer = Transfer(CUDA, pin=False)
+    steps = transfer.send_load((torch.ones(3), Ragged(torch.ones(4), torch.tensor([0, 1, 3, 4]))), [0, 2, 3])
+    assert [len(each) for each in cuda.pinned] == [3, 3, 3, 1, 2] and cuda.log[-1] == ("event", steps[1].done)
+    assert [len(sent.copies) for sent in steps] == [3, 3] and steps[0].copies[0] is steps[1].copies[0]
+
+
+def test_a_dropped_batch_is_freed_without_the_cycle_collector(cuda):
+    gc.disable()
+    try:
+        transfer = Transfer(CUDA, pin=False)
+        copies = [weakref.ref(transfer.receive(transfer.send([torch.ones(2)]))[0])]
+        copies += [weakref.ref(transfer.receive(*transfer.send_load([torch.ones(2)], [0, 2]))[0])]
+        assert [copy() for copy in copies] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_the_host_waits_only_for_batches_that_are_far_behind(cuda):
