@@ -127,10 +127,11 @@ class Engine:
         if settings.collate or not self.workers:
             self._task_rows = rows
         elif self.kind == "threads":
-            self._task_rows = max(reader.grain, -(-rows // self.workers)) if rows >= 2 * reader.grain else rows
+            self._task_rows = reader.grain if rows >= 2 * reader.grain else rows
         else:
             fewest = reader.grain if target.decodes else _FEWEST_ROWS
-            self._task_rows = min(reader.grain, max(-(-rows // self.workers), fewest))
+            most = int(np.clip(rows // (2 * self.workers), reader.grain, 4 * reader.grain))
+            self._task_rows = min(most, max(-(-rows // self.workers), fewest))
         self._whole = settings.collate is not None
         self._depth = max(settings.prefetch, -(-2 * self.workers // -(-rows // self._task_rows))) if self.workers else 0
         self._slabs = Slabs(self._depth + 2, _LENDABLE + (transfer.needed and self._depth))
