@@ -114,3 +114,17 @@ def _memcpy(_: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> An
 
 
 copy_bytes: Any = _memcpy  # copy_bytes(target, to, source, at, size), for a size above zero.
+
+
+@intrinsic
+def _borrowed(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        fields = context.make_array(array)(context, builder, args[0])
+        fields.meminfo = fields.meminfo.type(None)
+        return fields._getvalue()
+
+    return array(array), emit
+
+
+# borrowed(argument): the same array, to which no references are counted. Only a kernel's arguments outlive that.
+borrowed: Any = _borrowed

@@ -18,8 +18,8 @@ _ADVICE = {
     "fetch": "The workers wait for S3. Set source.cache_dir to a local disk, or run nearer to the bucket.",
     "read": "Put the data on a faster disk. For a folder of small files, `dali-torch pack` saves opening each.",
     "parse": "Ask only for the features that you use, and store large arrays as bytes, for Raw.",
-    "decode": "For crops, `dali-torch index --seek` makes the first epoch as fast as later ones. Put the crop or resize"
-    " first among the transforms, and store pictures no larger than you need.",
+    "decode": "With a GPU, set loader.decode to device. `dali-torch index --seek` makes the first epoch as fast as later"
+    " ones. Put the crop or resize first among the transforms, and store pictures no larger than you need.",
     "transform": "Put the crop or resize first among the transforms. With loader.device set, more of them run there.",
     "deliver": "The training process's own share is the limit. Raise loader.batch_size, or set loader.device.",
 }
@@ -33,6 +33,9 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
             raise ValueError("An epoch has no batch. Lower loader.batch_size, or check the source.")
         device = get_device(loader.device or "cpu")
         next(batches)
+        first = time.perf_counter()
+        while time.perf_counter() - first < seconds / 4:  # New batch memory is slow the first time that it is written.
+            next(batches)
         before, start = _synchronised(loader, device)
         with progress("Measuring", seconds, "s") as bar:
             for _ in batches:
@@ -53,7 +56,7 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         "samples": samples,
         "seconds": end - start,
         "epochs": epochs,
-        "first_batch_seconds": start - began,
+        "first_batch_seconds": first - began,
         "workers": after["workers"],
         "stage_seconds": stages,
         "slowest": slowest,
@@ -64,7 +67,7 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         plan,
         "",
         f"{rate:,.0f} samples a second: {counted(samples, 'sample')}, {epochs:.2f} epochs, with {after['workers']}.",
-        f"The first batch, which is not counted, took {start - began:.1f} s.",
+        f"The first batch, which is not counted, took {first - began:.1f} s.",
         "",
         *table([("stage", "microseconds a sample"), *rows]),
         "",

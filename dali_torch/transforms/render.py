@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_torch.jit import F32, I32, I64, U8, U32, inline, kernel, load_le32, prefetch
+from dali_torch.jit import F32, I32, I64, U8, U32, borrowed, inline, kernel, load_le32, prefetch
 from dali_torch.transforms.window import (
     EARLY,
     FLIP,
@@ -122,13 +122,12 @@ def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixel
 
 
 @kernel
-def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
+def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts: I64, pixels: U32) -> None:
     pick(window[0], rows)
     pick(window[1], columns)
     count, pixel_bytes = layout[HEIGHT] * layout[WIDTH], layout[PIXEL_BYTES]
     if len(source) < (count - 1) * pixel_bytes + 4:
         source, pixel_bytes = _pack(source, count, pixel_bytes, 0), 4
-    starts = np.empty(len(columns), np.int64)
     for pixel in range(len(columns)):
         starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
     # Pixels [first, last) are neighbours in an RGB source, as all but the padding are in a crop. They go 16 at a time.
@@ -160,9 +159,19 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels:
 @kernel
 def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
     """The packed pixels of one picture's window. `fill` is a packed pixel."""
+    return _render(source, layout, window, fill, *_workspace(window))
+
+
+@kernel
+def _workspace(window: I64) -> tuple[I64, U32]:
     height, width = window[0, SIZE], window[1, SIZE]
-    rows, columns = np.empty(height, np.int64), np.empty(width, np.int64)
-    pixels = np.empty(height * width + 4, np.uint32)
+    return np.empty(height + 2 * width, np.int64), np.empty(height * width + 4, np.uint32)
+
+
+@kernel
+def _render(source: U8, layout: I64, window: I64, fill: int, indexes: I64, pixels: U32) -> U32:
+    height, width = window[0, SIZE], window[1, SIZE]
+    rows, columns = indexes[:height], indexes[height : height + width]
     if window[0, EARLY]:
         left, span = window[1, START], window[1, SPAN]
         short = np.empty(height * span + LANES + tap_count(window[1]), np.uint32)
@@ -172,7 +181,7 @@ def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
     elif blends(window[0]) or blends(window[1]):
         _resize(source, layout, window, rows, columns, pixels)
     else:
-        _copy(source, layout, window, rows, columns, pixels)
+        _copy(source, layout, window, rows, columns, indexes[height + width :], pixels)
     for row in range(height):
         for pixel in range(width if rows[row] < 0 else 0):
             pixels[np.uint64(row * width + pixel)] = fill
@@ -211,14 +220,25 @@ def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> No
             plane[np.uint64(at)] = _value(pixels[np.uint64(at)], channel, scale, shift)
 
 
-@kernel
 def render_all(
     source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any]
 ) -> None:
-    """`render` and `unpack`, for pictures `ids` of an array of equal pictures."""
+    """`render` and `unpack`, for pictures `ids` of an array of equal pictures, and windows of one size."""
+    _render_all(source, layout, ids, windows, fill, tone, channels_last, out, *_workspace(windows[0]))
+
+
+@kernel
+def _render_all(
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any],
+    indexes: I64, work: U32,
+) -> None:  # fmt: skip
+    # Counting a reference is atomic, and so would wait for the last picture's streamed stores.
+    source, layout, windows, tone = borrowed(source), borrowed(layout), borrowed(windows), borrowed(tone)
+    out, indexes, work = borrowed(out), borrowed(indexes), borrowed(work)
     picture_bytes = layout[HEIGHT] * layout[WIDTH] * layout[PIXEL_BYTES]
     for row in range(len(ids)):
         following = np.int64(source.ctypes.data) + ids[min(row + 1, len(ids) - 1)] * picture_bytes
         for line in range(following, following + min(picture_bytes, 4096), 64):
             prefetch(line)
-        unpack(render(source[ids[row] * picture_bytes :], layout, windows[row], fill), tone, channels_last, out[row])
+        pixels = _render(source[ids[row] * picture_bytes :], layout, windows[row], fill, indexes, work)
+        unpack(pixels, tone, channels_last, out[row])

@@ -52,7 +52,7 @@ def jpegs(count, seed):
     for _ in range(count):
         original, table = rng.choice(samples)
         encoded = original if rng.random() < 0.05 else mutate(rng, original)
-        data = array(encoded)
+        data = array(encoded + bytes(rng.choice([0, 0, 30_000])))  # Large files take two symbols to a step.
         header = read_header(data)
         box = any_box(rng, int(header[HEIGHT]) or 1, int(header[WIDTH]) or 1)
         wrong = mutate(rng, table.tobytes()).ljust(table.nbytes, b"\xff")[: table.nbytes]

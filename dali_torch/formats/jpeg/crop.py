@@ -52,7 +52,7 @@ def _read_mcu(
     return position
 
 
-@kernel
+@inline
 def _write_panels(header: I64, panels: I16, steps: I32, work: I32, planes: U8, pitch: int, first_mcu: int) -> bool:
     wide, sound = header[MCU_WIDTH] >> 4, True
     for block in range(header[BLOCKS]):
@@ -76,6 +76,7 @@ def _read_planes(data: U8, header: I64, table: U64, region: I64, planes: U8, pit
     read_steps(data, header, steps)
     pairs = pair_tables(lookup, header, len(data))
     panels, predictors, count = aligned(header[BLOCKS] * PANEL // 2).view(np.int16), np.empty(3, np.int64), 0
+    total = (region[part.STOP_ROW] - region[part.FIRST_ROW]) * region[part.COLUMNS]
     for row in range(region[part.FIRST_ROW], region[part.STOP_ROW]):
         position = restore(table[row * row_entries(header) + region[part.FIRST_TILE]], predictors)
         first = row * header[MCU_COLUMNS] + region[part.FIRST_TILE] * tile_mcus(header)
@@ -86,11 +87,12 @@ def _read_planes(data: U8, header: I64, table: U64, region: I64, planes: U8, pit
                 return False
             position = _read_mcu(data, header, lookup, pairs, bits, position, predictors, panels, count & 15)
             count += 1
-            if count & 15 == 0 and not _write_panels(header, panels, steps, work, planes, pitch, count - LANES):
+            due = count & 15 == 0 or count == total
+            if due and not _write_panels(header, panels, steps, work, planes, pitch, count - 1 & -LANES):
                 return False
         if position > 8 * size:
             return False
-    return count & 15 == 0 or _write_panels(header, panels, steps, work, planes, pitch, count & -LANES)
+    return True
 
 
 @inline

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.jit import I16, I32, U8, inline, kernel
+from dali_torch.jit import I16, I32, U8, inline
 from dali_torch.vector import LANES, load_ints, load_scaled, splat, store_interleaved, store_ints, to_level
 
 PANEL = 64 * LANES
@@ -49,7 +49,7 @@ def _packed(a: Any, b: Any, c: Any, d: Any) -> Any:
     return to_level(a >> 18) | to_level(b >> 18) << 8 | to_level(c >> 18) << 16 | to_level(d >> 18) << 24
 
 
-@kernel
+@inline
 def inverse(panel: I16, steps: I32, work: I32, out: U8, pitch: int) -> bool:
     """Write the blocks next to one another in 8 lines of `out`. False if the coefficients are out of range."""
     spread = splat(np.int32(0))
