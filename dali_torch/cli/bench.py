@@ -18,8 +18,8 @@ _ADVICE = {
     "fetch": "The workers wait for S3. Set source.cache_dir to a local disk, or run nearer to the bucket.",
     "read": "Put the data on a faster disk. For a folder of small files, `dali-torch pack` saves opening each.",
     "parse": "Ask only for the features that you use, and store large arrays as bytes, for Raw.",
-    "decode": "With a GPU, set loader.decode to device. `dali-torch index --seek` makes the first epoch as fast as later"
-    " ones. Put the crop or resize first among the transforms, and store pictures no larger than you need.",
+    "decode": "With a GPU, set loader.decode to device. `dali-torch index --seek` makes the first epoch as fast as"
+    " later ones. Put the crop or resize first among the transforms, and store pictures no larger than you need.",
     "transform": "Put the crop or resize first among the transforms. With loader.device set, more of them run there.",
     "deliver": "The training process's own share is the limit. Raise loader.batch_size, or set loader.device.",
 }

@@ -69,6 +69,7 @@ class _Load:
     tasks: list[Task]
     valid: Mask
     parts: list[Future[Part]]
+    unlent: list[int]  # Its slab, until that is lent and so will come back by itself.
     assembled: Future[Steps] | None = None
 
 
@@ -86,7 +87,7 @@ class _Assembler:
             batch = loaded[0].batch if len(parts) == 1 else map_columns(_join, *(part.batch for part in loaded))
         except Mismatch as mismatch:
             raise self.reader.error(loaded[mismatch.row].ids[0], mismatch) from None
-        batch = self.slabs.lend(task.slab, batch)
+        batch = self.slabs.lend(load.unlent.pop(), batch)
         if self.collated:
             batches = map(self.transfer.send, batch) if self.transfer.needed else batch
         else:
@@ -190,9 +191,9 @@ class Engine:
         self._wait(running)  # They may still write to their slabs.
         while self._loads:
             load = self._loads.pop()
-            if load.assembled and load.assembled.exception() is None:
-                continue  # Its slab is lent, and comes back by itself.
-            self._slabs.give_back(load.tasks[0].slab)
+            wait([load.assembled] if load.assembled else [])
+            for slab in load.unlent:
+                self._slabs.give_back(slab)
         self._next = schedule, step
         if self._job.staging:
             ends = schedule.bound(step), schedule.bound(schedule.steps)
@@ -212,7 +213,7 @@ class Engine:
             return False
         ids, draws, valid = schedule.samples(np.arange(ends[0], ends[-1]))
         bounds, slab = [end - ends[0] for end in ends], self._slabs.take()
-        load = _Load(schedule, step, [], valid, [])
+        load = _Load(schedule, step, [], valid, [], [slab])
         count = 1 if self._whole or not self.workers else -(-len(ids) // self._task_rows)
         for first, last in pairwise(len(ids) * number // count for number in range(count + 1)):
             staged, fetches = self._ahead.claim(ends[0] + first, ends[0] + last) if self._ahead else (None, [])

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -150,10 +151,10 @@ class _Line:
         return result
 
     def _death(self) -> WorkerDied:
-        for _ in range(100):  # Another thread may be reaping it.
-            self._process.join(_GRACE_SECONDS / 100)
-            if (code := self._process.exitcode) is not None:
-                break
+        # `join` would return at once if another thread had reaped it, but had yet to note the code.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while (code := self._process.exitcode) is None and time.monotonic() < deadline:
+            time.sleep(0.002)
         how = f"exited with code {code}" if code is None or code >= 0 else f"was killed by {signal.Signals(-code).name}"
         hint = "That often means a lack of memory" if code == -signal.SIGKILL else "Use num_workers=0 to see why"
         return WorkerDied(f"The loader's worker process {self._process.pid} {how}. {hint}.")

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import dali_torch as dt
+from dali_torch.loader.transfer import Transfer
 from tests.sources import assert_same, cifar, labels, numbers, picture_files, pictures
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -32,6 +33,7 @@ def no_earlier_workers():
 SCRIPT = """
 import sys, time
 import dali_torch as dt
+from dali_torch.loader.transfer import Transfer
 from tests.sources import *
 
 loader = dt.DataLoader(open_pictures(sys.argv[1], T.Compose([T.Resize((256, 256)), T.ToTensor()])), 8, num_workers=2)
@@ -139,6 +141,20 @@ def test_after_a_killed_worker_the_epoch_can_go_on(tmp_path):
     with loader:
         loader.load_state_dict(loader.state_dict())
         assert sorted(labels(seen) + labels(loader)) == list(range(400))
+
+
+def test_a_failed_copy_that_nobody_asked_for_frees_its_memory_once(tmp_path, monkeypatch):
+    data, send, calls = pictures(tmp_path, 600), Transfer.send_load, count()
+    monkeypatch.setattr(Transfer, "needed", True)
+    monkeypatch.setattr(Transfer, "send_load", lambda *given: 1 / 0 if next(calls) == 1 else send(*given))
+    with dt.DataLoader(data, 64, num_workers=1, persistent_workers=True, seed=0) as loader:
+        next(iter(loader))
+        loader._feed._engine._loads[0].assembled.exception()
+        loader.set_epoch(0)
+        assert_same(list(loader), list(dt.DataLoader(data, 64, num_workers=0, seed=0)))
+        gc.collect()
+        free = loader._feed._engine._slabs._free
+        assert len(set(free)) == len(free)
 
 
 def test_timeout(tmp_path):
