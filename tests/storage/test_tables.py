@@ -5,6 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,16 +29,16 @@ def fill(store, values):
         store.put(key, value)
 
 
-def cuts(jpegs=JPEGS):
-    """Open the cache as a new run would, check the pixels, and count the pictures that were cut."""
+def built(jpegs=JPEGS):
+    """Open the cache as a new run would, check the pixels, and count the tables that had to be built."""
     decode._store.cache_clear()
-    pictures, count = decode.Encoded(list(map(array, jpegs)), "RGB"), 0
-    for row, data in enumerate(jpegs):
-        source, (top, left, height, width, _) = pictures.region(row, BOX)
-        pixels = source[: 4 * height * width].reshape(height, width, 4)[..., :3]
-        assert np.array_equal(inside(pixels, BOX, top, left), inside(pillow(data), BOX))
-        count += top > 0
-    return count
+    pictures = decode.Encoded(list(map(array, jpegs)), "RGB")
+    with mock.patch.object(decode, "build_table", wraps=decode.build_table) as build:
+        for row, data in enumerate(jpegs):
+            source, (_, _, height, width, _) = pictures.region(row, BOX)
+            pixels = source[: 4 * height * width].reshape(height, width, 4)[..., :3]
+            assert np.array_equal(pixels, inside(pillow(data), BOX))
+    return build.call_count
 
 
 def stored(name):
@@ -107,31 +108,29 @@ def test_threads_lose_no_value(tmp_path):
     assert all(store.get(key) == value for part in parts for key, value in part.items())
 
 
-def test_a_later_run_builds_no_table(monkeypatch):
-    assert cuts() == len(JPEGS)
-    monkeypatch.delattr(decode, "build_table")
-    assert cuts() == len(JPEGS)
+def test_a_later_run_builds_no_table():
+    assert (built(), built()) == (len(JPEGS), 0)
 
 
 def test_a_full_cache_gives_the_same_pixels(monkeypatch):
     monkeypatch.setenv("DALI_TORCH_SEEK_CACHE_GB", str(16384 / 2**30))
     jpegs = [data + bytes(spare) for data in JPEGS for spare in range(6)]
-    assert 0 < cuts(jpegs) < len(jpegs)
+    assert built(jpegs) == len(jpegs) > built(jpegs) > 0
 
 
 def test_a_full_disk_gives_the_same_pixels(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert cuts() == 0
+    assert built() == built() == len(JPEGS)
 
 
 def test_a_cache_that_cannot_be_made_gives_the_same_pixels(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DALI_TORCH_CACHE", str(tmp_path / "file"))
-    assert cuts() == 0
+    assert built() == built() == len(JPEGS)
 
 
 def test_a_read_only_cache_is_used_as_far_as_it_goes(monkeypatch):
-    cuts(JPEGS[:2])
+    built(JPEGS[:2])
 
     def read_only(path, flags, *args, real=os.open):  # Permissions do not bind root.
         if flags & os.O_RDWR:
@@ -140,7 +139,7 @@ def test_a_read_only_cache_is_used_as_far_as_it_goes(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", read_only)
-        assert cuts() == 2
+        assert built() == len(JPEGS) - 2
 
 
 DAMAGE = {
@@ -156,17 +155,16 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["index", "values"])
 def test_a_damaged_cache_heals(name, damage, monkeypatch):
     monkeypatch.setattr(decode, "TableStore", partial(TableStore, buckets=64))
-    cuts()
+    built()
     stored(name).write_bytes(DAMAGE[damage](stored(name).read_bytes()))
-    assert cuts() == len(JPEGS)
-    monkeypatch.delattr(decode, "build_table")
-    assert cuts() == len(JPEGS)
+    built()
+    assert built() == 0
 
 
 def test_an_index_of_other_values_is_not_believed():
-    cuts()
+    built()
     stale = stored("index").rename(stored("stale"))
     stored("values").unlink()
-    cuts(JPEGS[::-1])  # Tables of equal sizes, so each stale slot points at another picture's whole table.
+    built(JPEGS[::-1])  # Tables of equal sizes, so each stale slot points at another picture's whole table.
     stale.replace(stored("index"))
-    assert cuts() == len(JPEGS)
+    assert built() == len(JPEGS)
