@@ -10,6 +10,7 @@ first   From the first `iter()` to the last batch of the first epoch.
 cold    The same, opening the files included, after they were dropped from the page cache.
 """
 
+import gc
 import importlib
 import json
 import math
@@ -81,6 +82,7 @@ def measure(contender: ModuleType, job: Job, settings: Message, pace: float, mar
     batches, count = epochs(run.loader, job.data.count), job.data.count
     try:
         if job.start == "steady":
+            gc.collect()  # the one that follows the imports takes up to half of a measurement
             next(batches)  # compiling and filling buffers must not use up the warm-up
             consume(batches, count, pace * SECONDS / 3, math.inf if run.fills_cache else pace * SECONDS)
         mark()
