@@ -99,7 +99,7 @@ def test_cifar_is_resident_so_that_no_picture_is_sent_with_a_batch(cuda, make, m
     monkeypatch.setattr(Transfer, "_pinned", lambda self, tensor: sizes.append(tensor.nbytes) or pinned(self, tensor))
     loader = make("cifar", cuda)
     assert len(joined(loader)[0]) == loader.epoch_size()
-    assert max(sizes) == 8 * loader.batch_size
+    assert max(sizes) == 8 * loader.epoch_size()  # The labels, which are all in one load.
 
 
 def test_a_forked_worker_survives_a_loader_that_is_garbage(cuda, cifar):
