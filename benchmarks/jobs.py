@@ -106,7 +106,7 @@ def scalars(floats: int, ints: int) -> tuple[Field, ...]:
 
 
 IMAGENET = Data("imagenet", 2048, pictures="imagenet")
-IMAGENET_LONG = replace(IMAGENET, count=4096)  # so that starting up is not most of a first epoch
+IMAGENET_LONG = replace(IMAGENET, count=4096)  # where the start of an epoch would be too much of it
 JPEG_160 = Data("jpeg-160", 16384, pictures="160-pixel")
 CIFAR = Data("cifar", 50_000, pictures="cifar")
 CRITEO = Data("criteo", 2**20, (Field("dense", "float", 13), Field("sparse", "int", 26), LABEL))
@@ -194,7 +194,7 @@ GROUPS = {
     "s3": [
         Job(
             "s3-train",
-            IMAGENET,
+            IMAGENET_LONG,
             "dali",
             "train",
             batch=64,

@@ -54,7 +54,8 @@ def through_dali_iterator(loader: Any, job: Job) -> Iterator[Batch]:
 def build(job: Job, interface: str = "own", local: bool = False) -> Run:
     if interface == "torch":
         shuffled = dataset(job, shuffle=job.shuffle)
-        loader = torch.utils.data.DataLoader(shuffled, job.batch, num_workers=2, persistent_workers=True)
+        workers = {} if job.source == "cifar" else {"num_workers": 2, "persistent_workers": True}
+        loader = torch.utils.data.DataLoader(shuffled, job.batch, **workers)
     else:
         loader = DataLoader(dataset(job, local), batch_size=job.batch, shuffle=job.shuffle)
     if interface == "dali":

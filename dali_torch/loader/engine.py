@@ -29,6 +29,7 @@ from dali_torch.loader.pool import Pool, Processes
 from dali_torch.loader.transfer import Transfer
 from dali_torch.ranks import core_share
 from dali_torch.storage.readahead import FETCH_THREADS, Fetcher, ReadAhead, budget
+from dali_torch.storage.scratch import keep_freed_memory
 from dali_torch.storage.shared import SharedMemory
 from dali_torch.transforms.finish import Target
 
@@ -147,6 +148,7 @@ class Engine:
     def _start(self, settings: Settings, staging: SharedMemory | None, transfers: bool) -> None:
         context = settings.context or multiprocessing.get_context()
         workers = fetchers = None
+        keep_freed_memory()
         if self.kind == "processes":
             self._job.reader.warm()
             setup = Setup(self.workers, settings.worker_init, self._dataset if settings.worker_init else None)
