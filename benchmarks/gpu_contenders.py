@@ -61,7 +61,7 @@ def torchvision_decoder(job: Job, device: torch.device) -> Batches:
         yield normalise(torch.stack([crop(picture) for picture in pictures])), labels.to(device, non_blocking=True)
 
 
-def dali(job: Job, device: torch.device, hardware_share: float = 0, threads: int = 0) -> Batches:
+def dali(job: Job, device: torch.device) -> Batches:
     """DALI from this environment, else from the one that `make bench` has installed it in. It does no erasing."""
     packages = f"lib/python{sysconfig.get_python_version()}/site-packages"
     sys.path.append(str(ROOT / ".peers" / DALI.name / packages))
@@ -73,7 +73,7 @@ def dali(job: Job, device: torch.device, hardware_share: float = 0, threads: int
 
     on_gpu, size, augments = device.type == "cuda", (job.size, job.size), job.recipe.endswith("augment")
     # The GPU's own JPEG engines take this share of the pictures, and the cores help with the rest.
-    share = hardware_share or (0.65 if core_share() > 8 else 1.0)
+    share = 0.65 if core_share() > 8 else 1.0
     hints = {"hw_decoder_load": share, "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
     area = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "adjust_orientation": False}
 
@@ -94,7 +94,7 @@ def dali(job: Job, device: torch.device, hardware_share: float = 0, threads: int
         images = fn.crop_mirror_normalize(images, crop=size, mirror=fn.random.coin_flip(), **place, **NORMALISE)
         return images, labels.gpu() if on_gpu else labels
 
-    threads = threads or min(core_share(), 4 if job.source == "cifar" else 16)
+    threads = min(core_share(), 4 if job.source == "cifar" else 16)
     pipeline = graph(batch_size=job.batch, num_threads=threads, device_id=device.index if on_gpu else None)
     for (batch,) in DALIGenericIterator(pipeline, ["images", "labels"]):
         yield batch["images"], batch["labels"].flatten()
