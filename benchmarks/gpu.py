@@ -25,7 +25,7 @@ from benchmarks.environments import ROOT, UnavailableError
 from benchmarks.gpu_trial import GpuJob, trial
 from benchmarks.jobs import Data
 from benchmarks.report import table
-from dali_torch.ranks import core_share
+from dali_torch.order.ranks import core_share
 from tests.cifar import random_split, write_archive
 from tests.gpu.photos import encode, photo
 

@@ -18,7 +18,7 @@ import dali_torch as dt
 from benchmarks.contenders.compose import recipe
 from benchmarks.environments import DALI, ROOT
 from benchmarks.jobs import MEAN, STD, Job
-from dali_torch.ranks import core_share
+from dali_torch.order.ranks import core_share
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 Contender = Callable[[Job, torch.device], Batches]

@@ -21,7 +21,7 @@ from benchmarks.environments import UnavailableError
 from benchmarks.gpu_contenders import CONTENDERS, Batches
 from benchmarks.jobs import Job
 from dali_torch import get_device
-from dali_torch.ranks import core_share
+from dali_torch.order.ranks import core_share
 
 Step = Callable[[Tensor, Tensor], Any]
 

@@ -33,14 +33,14 @@ from benchmarks.contenders.compose import recipe
 from benchmarks.environments import ROOT
 from benchmarks.jobs import JOBS, Job
 from benchmarks.trial import epochs
-from dali_torch.draws import Draws
 from dali_torch.formats.jpeg.header import read_header
 from dali_torch.formats.jpeg.seek import build_table
-from dali_torch.transforms.decode import Decoded, Encoded
-from dali_torch.transforms.geometry import Frame
-from dali_torch.transforms.plan import plan
-from dali_torch.transforms.render import render, render_all, unpack
-from dali_torch.transforms.tone import UNCHANGED
+from dali_torch.images.decode import Decoded, Encoded
+from dali_torch.images.ops.geometry import Frame
+from dali_torch.images.ops.tone import UNCHANGED
+from dali_torch.images.plan import plan
+from dali_torch.images.render import render, render_all, unpack
+from dali_torch.order.draws import Draws
 
 SLACK = 1.4  # a step of the loop, over the time that the worker needs for a batch
 WHOLE, FLOOR = "libjpeg-turbo on the whole picture", "libjpeg-turbo, its share for the crop's blocks"

@@ -26,10 +26,10 @@ from benchmarks.bucket import DELAY
 from benchmarks.contenders import ours
 from benchmarks.jobs import S3_PREFIX, SCRATCH
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.records import Records
-from dali_torch.datasets.schedule import Dealt
-from dali_torch.datasets.shards import Shard
-from dali_torch.sampling import Deal, Epoch
+from dali_torch.order.sampling import Deal, Epoch
+from dali_torch.order.schedule import Dealt
+from dali_torch.sources.records import Records
+from dali_torch.sources.tfrecord.shards import Shard
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import ReadAhead, budget
 from tests import s3

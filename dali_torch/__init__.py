@@ -7,35 +7,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dali_torch.dali import DALIClassificationIterator as DALIClassificationIterator
-    from dali_torch.dali import DALIGenericIterator as DALIGenericIterator
-    from dali_torch.dali import LastBatchPolicy as LastBatchPolicy
+    from dali_torch.batch.features import Bytes as Bytes
+    from dali_torch.batch.features import Float32 as Float32
+    from dali_torch.batch.features import Image as Image
+    from dali_torch.batch.features import Int64 as Int64
+    from dali_torch.batch.features import Ragged as Ragged
+    from dali_torch.batch.features import Raw as Raw
+    from dali_torch.batch.features import Record as Record
     from dali_torch.datasets.cifar import CIFAR10 as CIFAR10
     from dali_torch.datasets.cifar import CIFAR100 as CIFAR100
     from dali_torch.datasets.folder import ImageFolder as ImageFolder
     from dali_torch.datasets.mix import Mix as Mix
     from dali_torch.datasets.tfrecord import TFRecordDataset as TFRecordDataset
     from dali_torch.errors import DataError as DataError
-    from dali_torch.features import Bytes as Bytes
-    from dali_torch.features import Float32 as Float32
-    from dali_torch.features import Image as Image
-    from dali_torch.features import Int64 as Int64
-    from dali_torch.features import Ragged as Ragged
-    from dali_torch.features import Raw as Raw
-    from dali_torch.features import Record as Record
-    from dali_torch.loader.loader import DataLoader as DataLoader
-    from dali_torch.ranks import get_device as get_device
+    from dali_torch.integrations.dali import DALIClassificationIterator as DALIClassificationIterator
+    from dali_torch.integrations.dali import DALIGenericIterator as DALIGenericIterator
+    from dali_torch.integrations.dali import LastBatchPolicy as LastBatchPolicy
+    from dali_torch.integrations.dataloader import DataLoader as DataLoader
+    from dali_torch.order.ranks import get_device as get_device
 
 _MODULES = {
-    "dali": ("DALIClassificationIterator", "DALIGenericIterator", "LastBatchPolicy"),
+    "integrations.dali": ("DALIClassificationIterator", "DALIGenericIterator", "LastBatchPolicy"),
     "datasets.cifar": ("CIFAR10", "CIFAR100"),
     "datasets.folder": ("ImageFolder",),
     "datasets.mix": ("Mix",),
     "datasets.tfrecord": ("TFRecordDataset",),
     "errors": ("DataError",),
-    "features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),
-    "loader.loader": ("DataLoader",),
-    "ranks": ("get_device",),
+    "batch.features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),
+    "integrations.dataloader": ("DataLoader",),
+    "order.ranks": ("get_device",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

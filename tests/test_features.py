@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dali_torch import features as dt
-from dali_torch.features import Bytes, Float32, Image, Int64, Items, Ragged, Raw, Record, flatten
+from dali_torch.batch import features as dt
+from dali_torch.batch.features import Bytes, Float32, Image, Int64, Items, Ragged, Raw, Record, flatten
 
 Pair = namedtuple("Pair", "x y")
 

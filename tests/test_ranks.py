@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dali_torch.ranks import core_share, get_device, placement
+from dali_torch.order.ranks import core_share, get_device, placement
 
 
 def test_arguments_beat_the_launchers_variables(monkeypatch):

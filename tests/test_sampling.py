@@ -4,8 +4,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from dali_torch.draws import Draws, hash_of
-from dali_torch.sampling import LAST_BATCH, Deal, Epoch, Lanes, interleave, permute
+from dali_torch.order.draws import Draws, hash_of
+from dali_torch.order.sampling import LAST_BATCH, Deal, Epoch, Lanes, interleave, permute
 
 
 def test_the_hash_is_splitmix64():

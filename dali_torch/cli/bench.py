@@ -11,8 +11,8 @@ import torch
 
 from dali_torch.cli.console import Result, counted, progress, table
 from dali_torch.config import build_loader, load_config
-from dali_torch.loader.loader import DataLoader
-from dali_torch.ranks import core_share, get_device
+from dali_torch.integrations.dataloader import DataLoader
+from dali_torch.order.ranks import core_share, get_device
 
 _ADVICE = {
     "fetch": "The workers wait for S3. Set source.cache_dir to a local disk, or run nearer to the bucket.",

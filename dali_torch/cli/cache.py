@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dali_torch.cache.root import cache_root
 from dali_torch.cli.console import Result, counted, in_bytes, table
-from dali_torch.storage.cache import cache_root
 
 _HASH = "[0-9a-f]{32}"
 _FOLDERS = r"indexes|inflated|seek-v\d+|cifar|cifar/cifar-(10-batches-py|100-python)|dali_torch-blocks(/[0-9a-f]{2})?"

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from dali_torch.batch.features import Bytes, Listed
+from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.parallel import THREADS, Chunks, in_parallel
 from dali_torch.cli.salvage import Found, salvage
 from dali_torch.cli.sources import Pictures, total_size
-from dali_torch.datasets.index_cache import is_compressed
 from dali_torch.errors import BadRow, DataError
-from dali_torch.features import Bytes, Listed
-from dali_torch.formats import tfrecord
-from dali_torch.formats.example import Parser
-from dali_torch.formats.index import REMAKE, read_index
-from dali_torch.formats.infer import survey
-from dali_torch.formats.tfrecord import FRAMING, HEADER
-from dali_torch.jit import I64, U8
+from dali_torch.formats.example.infer import survey
+from dali_torch.formats.example.parser import Parser
+from dali_torch.formats.tfrecord import framing as tfrecord
+from dali_torch.formats.tfrecord.framing import FRAMING, HEADER
+from dali_torch.formats.tfrecord.index import REMAKE, read_index
+from dali_torch.native.jit import I64, U8
 from dali_torch.storage.files import CHUNK_BYTES, File
 
 _SURVEYED = 64

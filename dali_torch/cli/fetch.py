@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 
 from dali_torch.cli.console import Result
-from dali_torch.datasets.cifar_files import Name, fetch_cifar
-from dali_torch.datasets.cifar_settings import settings_for_loading
+from dali_torch.sources.cifar.files import Name, fetch_cifar
+from dali_torch.sources.cifar.settings import settings_for_loading
 
 
 def run(dataset: str, folder: str | None) -> Result:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.output import inside, write
 from dali_torch.cli.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_source, total_size
-from dali_torch.datasets.index_cache import is_compressed
-from dali_torch.datasets.shards import open_shards
 from dali_torch.errors import DataError
-from dali_torch.formats.index import format_index
-from dali_torch.formats.tfrecord import scan
-from dali_torch.jit import U8
+from dali_torch.formats.tfrecord.framing import scan
+from dali_torch.formats.tfrecord.index import format_index
+from dali_torch.native.jit import U8
+from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder, to_uri
 
@@ -32,7 +32,7 @@ def run(paths: list[str], out: str | None, seek: bool, keys: list[str] | None, s
         lines.append(f"No .idx can address compressed data, so the cache has {counted(compressed, 'inflated file')}.")
     if seek:
         from dali_torch.cli.examine import examine
-        from dali_torch.transforms.decode import table_store
+        from dali_torch.images.decode import table_store
 
         indexed = {each["file"] for each in done}
         source = source if isinstance(source, Pictures) else [file for file in source if file.uri in indexed]
@@ -66,7 +66,7 @@ def _index_all(files: list[File], out: str | None) -> list[dict[str, Any] | Data
 
 def _build_table(picture: U8) -> bool:
     """Whether it is a picture whose table the loader keeps."""
-    from dali_torch.transforms.decode import WORTH_STORING, Encoded
+    from dali_torch.images.decode import WORTH_STORING, Encoded
 
     seekable = Encoded([picture], "RGB").seekable(0)
     return len(picture) > WORTH_STORING and seekable is not None and len(seekable[2]) > 0

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dali_torch.batch.features import Image, Record
 from dali_torch.cli.console import Result, counted, in_bytes, table
 from dali_torch.cli.sources import Pictures, find_source, total_size
 from dali_torch.datasets.tfrecord import TFRecordDataset
-from dali_torch.features import Image, Record
-from dali_torch.formats.infer import Summary, Survey
-from dali_torch.formats.tfrecord import FRAMING
+from dali_torch.formats.example.infer import Summary, Survey
+from dali_torch.formats.tfrecord.framing import FRAMING
 from dali_torch.storage.paths import Finder
 
 

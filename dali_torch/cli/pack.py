@@ -15,12 +15,12 @@ from dali_torch.cli.output import inside, remove, staged, write
 from dali_torch.cli.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_pictures, total_size
 from dali_torch.errors import BadRow, DataError
-from dali_torch.formats.index import format_index
-from dali_torch.jit import I64
-from dali_torch.sampling import Epoch
+from dali_torch.formats.tfrecord.index import format_index
+from dali_torch.images.decode import Encoded
+from dali_torch.native.jit import I64
+from dali_torch.order.sampling import Epoch
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.paths import Finder, to_uri
-from dali_torch.transforms.decode import Encoded
 
 _SHARD_BYTES = 128 << 20
 

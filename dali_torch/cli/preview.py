@@ -13,10 +13,10 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torchvision.transforms.v2 import functional
 
+from dali_torch.batch.features import Ragged
 from dali_torch.cli.console import Result, counted
 from dali_torch.cli.output import write
 from dali_torch.config import build_loader, load_config
-from dali_torch.features import Ragged
 from dali_torch.storage.paths import to_uri
 
 _SMALLEST_TILE, _LARGEST_TILE = 128, 320

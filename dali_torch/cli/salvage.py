@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_torch.formats.crc import masked_crc_of_word
-from dali_torch.formats.tfrecord import FRAMING, HEADER, MAX_PAYLOAD
-from dali_torch.jit import I64, U8, kernel, load_le32, load_le64
+from dali_torch.formats.tfrecord.crc import masked_crc_of_word
+from dali_torch.formats.tfrecord.framing import FRAMING, HEADER, MAX_PAYLOAD
+from dali_torch.native.jit import I64, U8, kernel, load_le32, load_le64
 
 
 class Found(NamedTuple):

@@ -7,10 +7,10 @@ import numpy as np
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.examine import examine
 from dali_torch.cli.sources import Pictures, find_source
-from dali_torch.datasets.pairing import index_finder
-from dali_torch.jit import U8
+from dali_torch.images.decode import Encoded
+from dali_torch.native.jit import U8
+from dali_torch.sources.tfrecord.pairing import index_finder
 from dali_torch.storage.paths import Finder
-from dali_torch.transforms.decode import Encoded
 
 
 def run(paths: list[str], index_path: str | None, keys: list[str] | None, split: str | None) -> Result:

@@ -1,1 +1,1 @@
-"""Datasets: sample ids in, batch columns out."""
+"""The dataset classes that users build."""

@@ -12,17 +12,17 @@ import numpy as np
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from dali_torch.columns import samples
-from dali_torch.datasets.callers import accelerate_shards
-from dali_torch.datasets.iteration import SampleIterator, length_for
-from dali_torch.datasets.passes import PassCounter, draw_seed
-from dali_torch.datasets.reader import Reader, Replacements, Request
-from dali_torch.draws import Draws
-from dali_torch.jit import I64
-from dali_torch.ranks import process_group
-from dali_torch.sampling import MAX_SAMPLES, Epoch, Lanes
+from dali_torch.batch.columns import samples
+from dali_torch.batch.deferred import Target
+from dali_torch.integrations.callers import accelerate_shards
+from dali_torch.integrations.iteration import SampleIterator, length_for
+from dali_torch.native.jit import I64
+from dali_torch.order.counter import PassCounter, draw_seed
+from dali_torch.order.draws import Draws
+from dali_torch.order.ranks import process_group
+from dali_torch.order.sampling import MAX_SAMPLES, Epoch, Lanes
+from dali_torch.sources.reader import Reader, Replacements, Request
 from dali_torch.storage.readahead import Range, window_records
-from dali_torch.transforms.finish import Target
 
 
 def snapshot(*values: object) -> bytes:
@@ -126,7 +126,7 @@ class Dataset(IterableDataset[Any]):
         return size
 
     def __iter__(self) -> Iterator[Any]:
-        from dali_torch.datasets.custom import Custom  # It subclasses this class.
+        from dali_torch.sources.map_style import Custom  # It subclasses this class.
 
         return SampleIterator(self if type(self).__getitem__ is Dataset.__getitem__ else Custom(self))
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from dali_torch.datasets.cifar_files import load_cifar
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.per_sample import Transform
 from dali_torch.datasets.labelled import Labelled, LabelledReader
-from dali_torch.datasets.reader import Reader, Request
-from dali_torch.transforms.decode import Decoded
-from dali_torch.transforms.each import Transform
-from dali_torch.transforms.finish import Target
+from dali_torch.images.decode import Decoded
+from dali_torch.sources.cifar.files import load_cifar
+from dali_torch.sources.reader import Reader, Request
 
 _GRAIN_PIXELS = 2048 * 32 * 32
 

@@ -11,13 +11,13 @@ import numpy as np
 import xxhash
 from torchvision.datasets.folder import IMG_EXTENSIONS, find_classes, make_dataset
 
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.per_sample import Transform
 from dali_torch.datasets.labelled import Labelled, LabelledReader
-from dali_torch.datasets.reader import PICTURE_GRAIN, Reader, Request
 from dali_torch.errors import BadRow
-from dali_torch.jit import U8
+from dali_torch.native.jit import U8
+from dali_torch.sources.reader import PICTURE_GRAIN, Reader, Request
 from dali_torch.storage.errors import NotFound
-from dali_torch.transforms.each import Transform
-from dali_torch.transforms.finish import Target
 
 _MAX_FILE_BYTES = 2**31
 

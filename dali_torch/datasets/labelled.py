@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_torch.columns import Items
+from dali_torch.batch.columns import Items
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.per_sample import Transform, call, private, stack
+from dali_torch.batch.seeding import borrowed_generators
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.reader import Reader, Request
-from dali_torch.jit import I64
-from dali_torch.transforms.each import Transform, call, private, stack
-from dali_torch.transforms.finish import Target
-from dali_torch.transforms.seeding import borrowed_generators
-from dali_torch.transforms.views import Views
+from dali_torch.images.views import Views
+from dali_torch.native.jit import I64
+from dali_torch.sources.reader import Reader, Request
 
 
 class Labelled(Dataset):

@@ -14,18 +14,18 @@ import numpy as np
 import torch
 import xxhash
 
-from dali_torch.columns import Items, Mismatch, concatenate, map_columns, samples, take
+from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, samples, take
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.per_sample import private
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.reader import Reader, Request
-from dali_torch.datasets.subset import as_ours
-from dali_torch.draws import hash_of
 from dali_torch.errors import RowError
-from dali_torch.jit import I64, Mask
-from dali_torch.sampling import Epoch, Lanes, interleave
+from dali_torch.native.jit import I64, Mask
+from dali_torch.native.scratch import PrivateMemory, Scratch
+from dali_torch.order.draws import hash_of
+from dali_torch.order.sampling import Epoch, Lanes, interleave
+from dali_torch.sources.reader import Reader, Request
+from dali_torch.sources.subset import as_ours
 from dali_torch.storage.readahead import Range
-from dali_torch.storage.scratch import PrivateMemory, Scratch
-from dali_torch.transforms.each import private
-from dali_torch.transforms.finish import Target
 
 
 class Mix(Dataset):

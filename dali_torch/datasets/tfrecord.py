@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.features import Image, Keyed, flatten
+from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.reader import PICTURE_GRAIN, Reader, Request
-from dali_torch.datasets.records import Records
-from dali_torch.datasets.shards import open_shards
 from dali_torch.errors import DataError
-from dali_torch.features import Image, Keyed, flatten
-from dali_torch.formats.example import Parser
-from dali_torch.formats.explain import list_keys
-from dali_torch.formats.infer import Survey, resolve, survey
-from dali_torch.jit import I64
-from dali_torch.storage.blocks import BlockCache, block_cache_limit
+from dali_torch.formats.example.explain import list_keys
+from dali_torch.formats.example.infer import Survey, resolve, survey
+from dali_torch.formats.example.parser import Parser
+from dali_torch.native.jit import I64
+from dali_torch.sources.reader import PICTURE_GRAIN, Reader, Request
+from dali_torch.sources.records import Records
+from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.local import OpenFiles
 from dali_torch.storage.paths import Paths
 from dali_torch.storage.readahead import Range
-from dali_torch.transforms.finish import Target
 
 if TYPE_CHECKING:
-    from dali_torch.transforms.views import Views
+    from dali_torch.images.views import Views
 
 _SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
 _GLANCE_RECORDS = 8  # Saved states depend on it.
@@ -141,7 +141,7 @@ class _RecordReader(Reader):
                 groups[feature.key, feature.mode][column] = feature.transform
         self._views: list[Views] = []
         for (_, mode), transforms in groups.items():
-            from dali_torch.transforms import views as pictures  # It imports torchvision, which takes seconds.
+            from dali_torch.images import views as pictures  # It imports torchvision, which takes seconds.
 
             self._views.append(pictures.Views(transforms, mode, None, target))
         self.programs = [program for views in self._views for program in views.programs]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dali_torch.features import Bytes, Float32, Int64, Listed
+from dali_torch.batch.features import Bytes, Float32, Int64, Listed
 
 _KINDS: dict[int, type[Listed]] = {1: Bytes, 2: Float32, 3: Int64}
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.jit import U8, U32, copy_bytes, inline, kernel, load_be64
+from dali_torch.native.jit import U8, U32, copy_bytes, inline, kernel, load_be64
 
 # Height, width, bytes a pixel, and the offset of the first IDAT chunk. All 0 for a file that is left to Pillow.
 Header = tuple[int, int, int, int]

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from dali_torch.draws import hash_of
-from dali_torch.loader.cursor import Cursor
+from dali_torch.batch.seeding import borrowed_generators
 from dali_torch.loader.transfer import Transfer, map_tensors
-from dali_torch.transforms.seeding import borrowed_generators
+from dali_torch.order.cursor import Cursor
+from dali_torch.order.draws import hash_of
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from dali_torch.batch.seeding import borrowed_generators
 from dali_torch.datasets.base import Dataset
-from dali_torch.datasets.schedule import Listed
-from dali_torch.draws import hash_of
-from dali_torch.loader.cursor import Cursor
-from dali_torch.sampling import Epoch
-from dali_torch.transforms.seeding import borrowed_generators
+from dali_torch.order.cursor import Cursor
+from dali_torch.order.draws import hash_of
+from dali_torch.order.sampling import Epoch
+from dali_torch.order.schedule import Listed
 
 _LEG_SAMPLES = 1 << 18  # A sampler may never end, so it is read this far ahead and no further.
 

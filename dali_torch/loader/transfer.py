@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_torch.columns import Items, Ragged, map_columns, split
-from dali_torch.draws import Draws
-from dali_torch.transforms.finish import Program, Unfinished
-from dali_torch.transforms.op import pinned
+from dali_torch.batch.columns import Items, Ragged, map_columns, split
+from dali_torch.batch.deferred import Program, Unfinished
+from dali_torch.batch.op import pinned
+from dali_torch.order.draws import Draws
 
 # The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
 LEAD = 4

@@ -1,1 +1,1 @@
-"""Byte ranges from local files and S3, and the cache."""
+"""Byte ranges of local and remote files."""

@@ -16,8 +16,8 @@ from pathlib import Path
 import filelock
 from tqdm import tqdm
 
+from dali_torch.environment import number_at_least
 from dali_torch.errors import DataError
-from dali_torch.storage.settings import number_at_least
 
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from dali_torch.jit import I64, U8, kernel
+from dali_torch.environment import positive_number
+from dali_torch.native.jit import I64, U8, kernel
+from dali_torch.native.scratch import PrivateMemory, Scratch
 from dali_torch.storage.errors import changed
 from dali_torch.storage.files import File, local_error, local_file
 from dali_torch.storage.mapped import gather_mapped, map_file, unmap
-from dali_torch.storage.scratch import PrivateMemory, Scratch
-from dali_torch.storage.settings import positive_number
 
 _RECHECK_SECONDS = 1.0
 _SMALL_RECORD = 4096

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from dali_torch.jit import I64, U8, kernel, prefetch
-from dali_torch.storage.scratch import Scratch
-from dali_torch.storage.shared import SharedMemory
+from dali_torch.native.jit import I64, U8, kernel, prefetch
+from dali_torch.native.scratch import Scratch
+from dali_torch.native.shared import SharedMemory
 
 _VECTORS = 128  # Records a call: as many as can be prefetched into the first-level cache.
 _CACHE_LINE = 64

@@ -14,11 +14,11 @@ from typing import Protocol
 
 import numpy as np
 
-from dali_torch.jit import I32, I64, U8, Mask, copy_bytes, kernel
-from dali_torch.storage.blocks import BlockCache
+from dali_torch.cache.blocks import BlockCache
+from dali_torch.environment import positive_number
+from dali_torch.native.jit import I32, I64, U8, Mask, copy_bytes, kernel
+from dali_torch.native.shared import SharedMemory
 from dali_torch.storage.files import File
-from dali_torch.storage.settings import positive_number
-from dali_torch.storage.shared import SharedMemory
 
 BLOCK_BYTES = 2 << 20
 FETCH_THREADS = 32

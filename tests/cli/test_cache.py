@@ -6,8 +6,8 @@ import pytest
 import torchvision
 
 import dali_torch as dt
-from dali_torch.storage.blocks import BlockCache
-from dali_torch.storage.cache import cache_root
+from dali_torch.cache.blocks import BlockCache
+from dali_torch.cache.root import cache_root
 from dali_torch.storage.paths import Finder
 from tests import cifar
 from tests.cli.conftest import picture

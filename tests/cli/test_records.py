@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dali_torch as dt
 from dali_torch.cli.salvage import salvage
-from dali_torch.transforms.decode import table_store
+from dali_torch.images.decode import table_store
 from tests.cli.conftest import picture
 from tests.records import example, frame, sequence_example, write_index, write_records
 

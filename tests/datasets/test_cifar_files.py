@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torchvision
 
-from dali_torch.datasets import cifar_files
-from dali_torch.datasets.cifar_files import fetch_cifar, load_cifar
+from dali_torch.cache.root import cache_root
 from dali_torch.errors import DataError
-from dali_torch.storage.cache import cache_root
+from dali_torch.sources.cifar import files as cifar_files
+from dali_torch.sources.cifar.files import fetch_cifar, load_cifar
 from tests import cifar
 from tests.cifar import Server, random_split, trust, write_archive
 

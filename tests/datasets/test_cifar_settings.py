@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.datasets.cifar_settings import download_url, settings_for_loading
+from dali_torch.sources.cifar.settings import download_url, settings_for_loading
 
 
 @pytest.mark.parametrize("name", ["CIFAR10", "CIFAR100"])

@@ -8,9 +8,9 @@ from torch.utils.data import Subset
 from torchvision import transforms as T
 
 import dali_torch as dt
-from dali_torch.datasets.reader import Request
-from dali_torch.draws import Draws
-from dali_torch.transforms.finish import Target
+from dali_torch.batch.deferred import Target
+from dali_torch.order.draws import Draws
+from dali_torch.sources.reader import Request
 from tests.records import example, write_records
 from tests.sources import AUGMENT, assert_same, cifar, image_folder, labels, numbers, picture_files, pictures
 

@@ -1,7 +1,7 @@
 import pytest
 
-from dali_torch.datasets.pairing import find_data, index_finder
 from dali_torch.errors import DataError
+from dali_torch.sources.tfrecord.pairing import find_data, index_finder
 from dali_torch.storage.paths import Finder
 
 

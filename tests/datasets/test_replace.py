@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import Subset
 
 import dali_torch as dt
-from dali_torch.datasets.records import Records
+from dali_torch.sources.records import Records
 from tests.records import example, write_records
 from tests.sources import assert_same, image_folder, labels, numbers, pictures
 

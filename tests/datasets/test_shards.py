@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.datasets import index_cache, shards
-from dali_torch.datasets.shards import open_shards
+from dali_torch.cache import indexes as index_cache
+from dali_torch.cache.root import cache_root
 from dali_torch.errors import DataError
-from dali_torch.formats import tfrecord
-from dali_torch.storage.cache import cache_root
+from dali_torch.formats.tfrecord import framing as tfrecord
+from dali_torch.sources.tfrecord import shards
+from dali_torch.sources.tfrecord.shards import open_shards
 from tests.records import frame, write_index, write_records
 
 PAYLOADS = [b"x" * (n % 50) for n in range(1000)]

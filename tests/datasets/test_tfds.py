@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.datasets.shards import open_shards
 from dali_torch.errors import DataError
+from dali_torch.sources.tfrecord.shards import open_shards
 from tests.records import write_records
 
 TRAIN = ["pets-train.tfrecord-00000-of-00002", "pets-train.tfrecord-00001-of-00002"]

@@ -124,7 +124,7 @@ def test_a_rare_variable_length_key_is_no_mistake(tmp_path):
 
 
 def test_fixed_features_read_no_record_at_construction(tmp_path, monkeypatch):
-    monkeypatch.setattr("dali_torch.datasets.records.Records.read", lambda *_: pytest.fail("A record was read."))
+    monkeypatch.setattr("dali_torch.sources.records.Records.read", lambda *_: pytest.fail("A record was read."))
     assert len(dt.TFRecordDataset(numbered(tmp_path / "a", 5), features=(ID, dt.Int64("absent", default=0)))) == 5
 
 

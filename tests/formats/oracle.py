@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from tfrecord import example_pb2
 
-from dali_torch.features import Ragged
+from dali_torch.batch.features import Ragged
 
 
 def rows(column):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tfrecord.writer import TFRecordWriter
 
-from dali_torch.formats import tfrecord
+from dali_torch.formats.tfrecord import framing as tfrecord
 from tests.records import frame, pack
 
 CHECK = """
-from dali_torch.formats import crc
+from dali_torch.formats.tfrecord import crc
 from tests.formats.test_crc import test_every_length_agrees_with_crc32c
 assert crc._step is crc._step_by_table
 test_every_length_agrees_with_crc32c()

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dali_torch.batch.features import Bytes, Float32, Image, Int64, Items, Raw, Record
 from dali_torch.errors import BadRow
-from dali_torch.features import Bytes, Float32, Image, Int64, Items, Raw, Record
-from dali_torch.formats import example_kernels
 from dali_torch.formats.contents import Malformed, read_contents
-from dali_torch.formats.example import Parser
+from dali_torch.formats.example import kernels as example_kernels
+from dali_torch.formats.example.parser import Parser
 from tests.formats.oracle import expected, rows
 from tests.formats.wire import KEY, ODD_FORMS, UNKNOWN, entry, field, ints, message
 from tests.records import example, pack, sequence_example

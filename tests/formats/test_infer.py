@@ -4,11 +4,11 @@ import torch
 from tfrecord.reader import tfrecord_iterator
 from tfrecord.torch.dataset import TFRecordDataset
 
-from dali_torch import features as dt
+from dali_torch.batch import features as dt
+from dali_torch.batch.features import Bytes, Float32, Int64, Record, flatten
 from dali_torch.errors import DataError
-from dali_torch.features import Bytes, Float32, Int64, Record, flatten
-from dali_torch.formats.example import Parser
-from dali_torch.formats.infer import resolve, survey
+from dali_torch.formats.example.infer import resolve, survey
+from dali_torch.formats.example.parser import Parser
 from tests.formats.oracle import expected, rows
 from tests.records import example, pack, sequence_example, write_records
 

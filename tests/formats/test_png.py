@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dali_torch.errors import BadRow
-from dali_torch.transforms.decode import Encoded
+from dali_torch.images.decode import Encoded
 from tests.formats.pictures import array, chunk, encode, picture, pillow, png_file, png_parts, quick_png
 
 HEADER, LINES = png_parts(random.Random(0), 5, 7, 2)

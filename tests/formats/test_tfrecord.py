@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tfrecord.writer import TFRecordWriter
 
 from dali_torch.errors import BadRow, DataError
-from dali_torch.formats import tfrecord
+from dali_torch.formats.tfrecord import framing as tfrecord
 from tests.records import frame, pack
 
 RECORDS = [frame(b"first"), frame(b""), frame(b"the third record")]

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
+from dali_torch.cache.tables import TableStore
 from dali_torch.formats.jpeg.header import HEIGHT, SCAN, WIDTH, read_header
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.formats.jpeg.tiles import pack
-from dali_torch.storage.tables import TableStore
-from dali_torch.transforms.render import render
-from dali_torch.transforms.window import FLIP, Filter, Padding, Window
+from dali_torch.images.render import render
+from dali_torch.images.window import FLIP, Filter, Padding, Window
 from tests.formats.pictures import (
     any_box,
     array,

@@ -17,12 +17,13 @@ from itertools import pairwise
 import numpy as np
 from tfrecord.writer import TFRecordWriter
 
+from dali_torch.batch.features import Bytes, Float32, Image, Int64, Raw, Record
 from dali_torch.errors import BadRow, DataError
-from dali_torch.features import Bytes, Float32, Image, Int64, Raw, Record
-from dali_torch.formats import index, tfrecord
 from dali_torch.formats.contents import Malformed, read_contents
-from dali_torch.formats.example import Parser
-from dali_torch.formats.infer import survey
+from dali_torch.formats.example.infer import survey
+from dali_torch.formats.example.parser import Parser
+from dali_torch.formats.tfrecord import framing as tfrecord
+from dali_torch.formats.tfrecord import index
 from tests.formats.wire import ODD_FORMS
 from tests.records import example, frame, pack, sequence_example
 

@@ -15,13 +15,14 @@ from torchvision import transforms as T
 
 import dali_torch as dt
 from benchmarks.pictures import pictures as public_pictures
-from dali_torch import transforms
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.per_sample import private
+from dali_torch.images import gpu
+from dali_torch.images.decode import Encoded
+from dali_torch.images.gpu import decoder as on_device
+from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.window import Filter, Window
 from dali_torch.loader.transfer import Transfer
-from dali_torch.transforms import cuts, on_device
-from dali_torch.transforms.decode import Encoded
-from dali_torch.transforms.each import private
-from dali_torch.transforms.finish import Target
-from dali_torch.transforms.window import Filter, Window
 from tests.formats.pictures import any_box, array, picture
 from tests.gpu.photos import encode, odd_files, photo, sound_files
 from tests.records import example, write_records
@@ -177,8 +178,8 @@ def test_a_crop_that_is_too_large_is_rendered_on_the_host(monkeypatch, limit):
 
 
 def test_without_triton_the_error_says_what_to_do(decoding, tmp_path, monkeypatch):
-    monkeypatch.delattr(transforms, "gpu_kernels", raising=False)
-    monkeypatch.setitem(sys.modules, "dali_torch.transforms.gpu_kernels", None)
+    monkeypatch.delattr(gpu, "kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "dali_torch.images.gpu.kernels", None)
     with pytest.raises(RuntimeError, match=r"needs Triton.*decode='host'"):
         epoch(photo_records(tmp_path, sound_files(), CROP), decode="device", device=decoding)
 

@@ -9,8 +9,8 @@ from torchvision import transforms as T
 from torchvision.transforms import v2
 
 import dali_torch as dt
+from dali_torch.images.gpu import packing as cuts
 from dali_torch.loader.transfer import Transfer
-from dali_torch.transforms import cuts
 from tests.gpu.probes import churn, delay, new_stream, no_host_sync
 from tests.records import example, write_records
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torchvision.transforms import InterpolationMode, v2
 
-from dali_torch.transforms.geometry import frame_op
-from dali_torch.transforms.kind import Kind
-from dali_torch.transforms.known import batched
-from dali_torch.transforms.op import run
-from dali_torch.transforms.tone import tone_of
+from dali_torch.batch.op import run
+from dali_torch.images.ops.geometry import frame_op
+from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.tone import tone_of
+from dali_torch.images.torchvision import batched
 from tests.gpu.probes import no_host_sync
-from tests.transforms.cases import CASES, draws_for, name_of, pictures
+from tests.images.cases import CASES, draws_for, name_of, pictures
 
 pytestmark = pytest.mark.gpu
 

@@ -13,10 +13,10 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.overrides import TorchFunctionMode
 
-from dali_torch.features import Items, Ragged
+from dali_torch.batch.deferred import Program, Unfinished
+from dali_torch.batch.features import Items, Ragged
 from dali_torch.loader import transfer as module
 from dali_torch.loader.transfer import LEAD, Transfer, map_tensors
-from dali_torch.transforms.finish import Program, Unfinished
 
 CUDA = torch.device("cuda", 1)
 

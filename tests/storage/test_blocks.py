@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dali_torch.storage.blocks import BlockCache, block_cache_limit
-from dali_torch.storage.ledger import Entry
+from dali_torch.cache.blocks import BlockCache, block_cache_limit
+from dali_torch.cache.ledger import Entry
 from dali_torch.storage.paths import Finder
 
 SIZE = 20_000

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from dali_torch.errors import DataError
-from dali_torch.storage import paths, s3
+from dali_torch.storage import paths
 from dali_torch.storage.paths import Finder
+from dali_torch.storage.s3 import requests as s3
 
 ODD = ["a b", "a+b", "a%20b", "a?b", "a#b", "a&b=c", "é", "x@2", "[ab]", "a*"]
 SHARDS = [f"train-{number:05d}-of-00003.rec" for number in range(3)]
@@ -44,7 +45,7 @@ def tree(request, tmp_path):
 @pytest.fixture
 def small_pages(monkeypatch):
     """Listings come in pages of two."""
-    from dali_torch.storage import s3_client
+    from dali_torch.storage.s3 import client as s3_client
 
     def limit(params, **_):
         params["MaxKeys"] = 2

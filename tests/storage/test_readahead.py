@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from dali_torch.datasets import records
-from dali_torch.datasets.shards import Shard
-from dali_torch.storage.blocks import BlockCache
+from dali_torch.cache.blocks import BlockCache
+from dali_torch.sources import records
+from dali_torch.sources.tfrecord.shards import Shard
 from dali_torch.storage.readahead import BLOCK_BYTES, ReadAhead
 
 

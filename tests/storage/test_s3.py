@@ -16,9 +16,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from dali_torch.errors import DataError
-from dali_torch.storage import s3, s3_client
 from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder
+from dali_torch.storage.s3 import client as s3_client
+from dali_torch.storage.s3 import requests as s3
 from tests.s3 import ACCESS_KEY, SECRET_KEY, free_port, proxy_process
 from tests.s3_proxy import TRANSIENT_FAULTS, Proxy
 
@@ -80,7 +81,7 @@ def everything_in(error):
 
 
 def test_boto3_is_imported_on_first_use():
-    code = "import sys, dali_torch.storage.paths, dali_torch.storage.blocks; sys.exit('botocore' in sys.modules)"
+    code = "import sys, dali_torch.storage.paths, dali_torch.cache.blocks; sys.exit('botocore' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

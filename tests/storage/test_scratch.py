@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dali_torch as dt
+from dali_torch.native.scratch import PrivateMemory, Scratch
+from dali_torch.native.shared import SharedMemory
 from dali_torch.storage.local import read_buffer
-from dali_torch.storage.scratch import PrivateMemory, Scratch
-from dali_torch.storage.shared import SharedMemory
 from tests.records import example, write_records
 
 

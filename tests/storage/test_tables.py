@@ -10,9 +10,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from dali_torch.storage.cache import cache_root
-from dali_torch.storage.tables import TableStore
-from dali_torch.transforms import decode
+from dali_torch.cache.root import cache_root
+from dali_torch.cache.tables import TableStore
+from dali_torch.images import decode
 from tests.formats.pictures import array, encode, inside, picture, pillow
 
 BOX = np.array([70, 90, 110, 130])

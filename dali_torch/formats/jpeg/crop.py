@@ -23,8 +23,8 @@ from dali_torch.formats.jpeg.header import (
     read_steps,
 )
 from dali_torch.formats.jpeg.seek import bits_until, restart, restarts_at, restore, row_entries, tile_mcus
-from dali_torch.jit import I16, I32, I64, U8, U32, U64, inline, kernel
-from dali_torch.vector import LANES, aligned, load_bytes, store_ints, to_level
+from dali_torch.native.jit import I16, I32, I64, U8, U32, U64, inline, kernel
+from dali_torch.native.vector import LANES, aligned, load_bytes, store_ints, to_level
 
 UNFIT = -1
 _SPARE = 4096  # Lets this file and the resize read and write whole vectors at the end of the last row.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.jit import I16, I32, U8, inline
-from dali_torch.vector import LANES, load_ints, load_scaled, splat, store_interleaved, store_ints, to_level
+from dali_torch.native.jit import I16, I32, U8, inline
+from dali_torch.native.vector import LANES, load_ints, load_scaled, splat, store_interleaved, store_ints, to_level
 
 PANEL = 64 * LANES
 # Where each coefficient of the file's order stands in its block.

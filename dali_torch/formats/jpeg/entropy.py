@@ -8,8 +8,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from dali_torch.formats.jpeg.header import EOI, RST0, SCAN, TABLES
-from dali_torch.jit import I16, I64, U8, U32, inline, kernel, load_be64
-from dali_torch.vector import LANES, copy_to_ff
+from dali_torch.native.jit import I16, I64, U8, U32, inline, kernel, load_be64
+from dali_torch.native.vector import LANES, copy_to_ff
 
 # More bytes than the longest MCU. A position is checked once an MCU, so that much must be readable past the end.
 SLACK = 4096

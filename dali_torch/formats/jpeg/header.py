@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dali_torch.jit import I32, I64, U8, inline, kernel
+from dali_torch.native.jit import I32, I64, U8, inline, kernel
 
 SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
 DQT, DRI, JFIF, ADOBE = 0xDB, 0xDD, 0xE0, 0xEE

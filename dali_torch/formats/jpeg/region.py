@@ -6,7 +6,7 @@ import numpy as np
 
 from dali_torch.formats.jpeg.header import HEIGHT, MCU_HEIGHT, MCU_ROWS, MCU_WIDTH, SCAN, WIDTH
 from dali_torch.formats.jpeg.seek import row_entries, tile_mcus
-from dali_torch.jit import I64, U64, inline, kernel
+from dali_torch.native.jit import I64, U64, inline, kernel
 
 # A region is one int64 array. It has MCU rows [FIRST_ROW, STOP_ROW), and in each COLUMNS MCUs from tile FIRST_TILE on.
 FIRST_ROW, STOP_ROW, FIRST_TILE, COLUMNS = range(4)

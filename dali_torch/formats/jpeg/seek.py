@@ -22,7 +22,7 @@ from dali_torch.formats.jpeg.header import (
     RESTART,
     SCAN,
 )
-from dali_torch.jit import I64, U8, U32, U64, inline, kernel
+from dali_torch.native.jit import I64, U8, U32, U64, inline, kernel
 
 TILE = 32  # Pixels.
 _POSITION_BITS = 28

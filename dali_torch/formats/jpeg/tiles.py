@@ -11,7 +11,7 @@ from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg import region as part
 from dali_torch.formats.jpeg.dct import ZIGZAG
 from dali_torch.formats.jpeg.seek import bits_until, position_of, restart, restarts_at, restore, row_entries, tile_mcus
-from dali_torch.jit import I32, I64, U8, U64, copy_bytes, inline, kernel
+from dali_torch.native.jit import I32, I64, U8, U64, copy_bytes, inline, kernel
 
 # The length of the pack, the blocks of an MCU, the MCUs of a tile and between restarts, and the width of the box.
 WORDS, BLOCKS, TILE_MCUS, RESTART, WIDTH = range(part.FIELDS, part.FIELDS + 5)

@@ -1,0 +1,1 @@
+"""What a batch is made of: columns, features, and work that is still to be done on them."""

@@ -1,0 +1,215 @@
+"""What to take from a record, and the forms that a batch of it has."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_torch.batch.columns import Items as Items
+from dali_torch.batch.columns import Ragged as Ragged
+from dali_torch.batch.columns import map_columns
+
+Shape = tuple[int | None, ...]
+IMAGE_MODES = ("RGB", "L")
+
+
+@dataclass(frozen=True, repr=False)
+class Feature:
+    """The base of all features. Its `repr` can be pasted after `import dali_torch as dt`."""
+
+    def __repr__(self) -> str:
+        arguments = [
+            repr(value) if field.default is dataclasses.MISSING else f"{field.name}={value!r}"
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        return f"dt.{type(self).__name__}({', '.join(arguments)})"
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, repr=False)
+class Record(Feature):
+    """The payloads unparsed, as `list[bytes]`, for records that are not Examples."""
+
+
+@dataclass(frozen=True, repr=False)
+class Keyed(Feature):
+    """A feature that an Example stores under a key."""
+
+    key: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str):
+            raise TypeError(f"{type(self).__name__} takes the stored feature's name first, not {self.key!r}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Listed(Keyed):
+    """A feature that is stored as a list of values.
+
+    `shape` is that of one record, or with `sequence=True` of one step. `None` as its first extent allows any length,
+    and a record without the feature then gives an empty row. Otherwise such a record gives `default`, or an error.
+    """
+
+    shape: Shape = ()
+    default: Any = None
+    sequence: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(shape=_checked_shape(self.key, self.shape))
+        if self.default is None:
+            return
+        if None in self.shape:
+            raise ValueError(f"{self.key!r} has variable length, so a missing value is an empty row. Remove default=.")
+        given = np.array(self.default.tolist() if hasattr(self.default, "tolist") else self.default, dtype=object)
+        if given.size not in (1, count := value_count(self.shape)):
+            raise ValueError(f"The default of {self.key!r} has {given.size} values. Give one, or all {count}.")
+        try:
+            values = tuple(map(self._convert, given.flat))
+        except (TypeError, ValueError, OverflowError):
+            raise TypeError(f"{type(self).__name__}({self.key!r}) cannot hold the default {self.default!r}.") from None
+        self._set(default=values[0] if len(values) == 1 else values)
+
+    @staticmethod
+    def _convert(value: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Int64(Listed):
+    """An int64 tensor `[B, *shape]`, or a `Ragged`. `offset` is added to stored values, and not to the default."""
+
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            self._set(offset=self._convert(self.offset))
+        except (TypeError, OverflowError):
+            raise TypeError(f"The offset of {self.key!r} must be a 64-bit integer, not {self.offset!r}.") from None
+
+    @staticmethod
+    def _convert(value: Any) -> int:
+        return int(np.int64(operator.index(value)))
+
+
+@dataclass(frozen=True, repr=False)
+class Float32(Listed):
+    """A float32 tensor `[B, *shape]`, or a `Ragged`."""
+
+    @staticmethod
+    def _convert(value: Any) -> float:
+        return float(value)
+
+
+@dataclass(frozen=True, repr=False)
+class Bytes(Listed):
+    """A `list[bytes]`, with one more level of lists for each extent of `shape` and for `sequence=True`."""
+
+    @staticmethod
+    def _convert(value: Any) -> bytes:
+        return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+
+
+@dataclass(frozen=True, repr=False)
+class Raw(Keyed):
+    """A tensor that was stored as little-endian bytes, as `array.tobytes()` gives. Several strings are joined.
+
+    `dtype` is torch's, NumPy's or a name. `None` as the first extent of `shape` gives a `Ragged`.
+    """
+
+    dtype: Any
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(dtype=_checked_dtype(self.key, self.dtype), shape=_checked_shape(self.key, self.shape))
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Keyed):
+    """An encoded picture, delivered as `[B, C, H, W]`: uint8 unless `transform` converts it."""
+
+    transform: Callable[[Any], Any] | None = None
+    mode: str = "RGB"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"The transform of {self.key!r} is not callable. Put several in a torchvision Compose.")
+        if self.mode not in IMAGE_MODES:
+            raise ValueError(f"The mode of {self.key!r} must be one of {IMAGE_MODES}, not {self.mode!r}.")
+
+
+def value_count(shape: Shape) -> int:
+    """The values in a fixed shape, or in one item along a variable first extent."""
+    return math.prod(extent for extent in shape if extent is not None)
+
+
+def _checked_shape(key: str, shape: Any) -> Shape:
+    problem = f"The shape of {key!r} must hold positive integers, after an optional None for any length, not {shape!r}."
+    try:
+        extents = tuple(shape) if np.iterable(shape) else (operator.index(shape),)
+        variable = (None,) if extents and extents[0] is None else ()
+        fixed = tuple(map(operator.index, extents[len(variable) :]))
+    except TypeError:
+        raise ValueError(problem) from None
+    if min(fixed, default=1) < 1:
+        raise ValueError(problem)
+    if value_count(fixed) > 2**31:
+        raise ValueError(f"The shape of {key!r}, {shape!r}, has more values than a record can hold.")
+    return variable + fixed
+
+
+def _checked_dtype(key: str, dtype: Any) -> torch.dtype:
+    named = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if isinstance(named, torch.dtype):
+        return named
+    try:
+        return torch.from_numpy(np.empty(0, np.dtype("none" if dtype is None else dtype))).dtype
+    except (TypeError, ValueError):
+        raise TypeError(f"The dtype of {key!r} must be a little-endian one that torch has, not {dtype!r}.") from None
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The user's nest of features, with a column's number in place of each."""
+
+    template: Any
+
+    def rebuild(self, columns: Sequence[Any]) -> Any:
+        return map_columns(columns.__getitem__, self.template)
+
+
+def flatten(features: Any) -> tuple[list[Feature], Structure]:
+    """The features of a nest in order, and the way back. `formats.infer.resolve` comes first for descriptions.
+
+    >>> flat, structure = flatten({"x": Float32("x"), "y": (Int64("a"), Int64("b"))})
+    >>> structure.rebuild([feature.key for feature in flat])
+    {'x': 'x', 'y': ('a', 'b')}
+    """
+    flat: list[Feature] = []
+
+    def number(leaf: Any) -> int:
+        if not isinstance(leaf, Int64 | Float32 | Bytes | Raw | Image | Record):
+            raise TypeError(
+                f"features holds {leaf!r}. Use Int64, Float32, Bytes, Raw, Image or Record, as dt.Int64(key)."
+            )
+        flat.append(leaf)
+        return len(flat) - 1
+
+    structure = Structure(map_columns(number, features))
+    if not flat:
+        raise ValueError("features is empty. Name at least one, or pass None to infer them.")
+    return flat, structure

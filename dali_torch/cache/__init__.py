@@ -1,0 +1,1 @@
+"""What is derived from users' data and kept on disk."""

@@ -1,0 +1,342 @@
+"""The loops that find and decode the features of Examples.
+
+A span is a (start, stop) pair of positions in the batch's buffer, which holds at least 8 bytes. Every field is checked
+against the end of the message round it, and every write against the room that it was given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+from numba.cpython.unsafe import numbers
+
+from dali_torch.native.jit import I64, U8, U64, copy_bytes, inline, kernel, load_le64, store_le64
+
+# Tags of length-delimited fields 1, 2 and 3, by the message that they appear in.
+CONTEXT, LISTS = 0x0A, 0x12
+ENTRY = 0x0A
+KEY, VALUE = 0x0A, 0x12
+STEP = 0x0A
+BYTES_LIST, FLOAT_LIST, INT64_LIST = 0x0A, 0x12, 0x1A
+_CHUNK, _ONE_FLOAT, _ONE_INT = 0x0A, 0x0D, 0x08
+_NO_KIND, _MALFORMED = 0, -1
+
+# A plan has one row a column. WIDTH is the bytes that a value takes in the output: 8 for an int, 4 for a float, 16 for
+# a string's span and 1 for its bytes. COUNT is the values in a record, or what their number must be a multiple of.
+# DEFAULT is a position in the array of defaults, or -1. OFFSET is added to ints.
+SPAN, KIND, WIDTH, ACTION, COUNT, DEFAULT, OFFSET = range(7)
+FIXED, MEASURE, FILL = range(3)  # Write COUNT values; write only their number, as an int64; write all that there are.
+SPAN_WIDTH = 16
+
+TILE = 32  # Records that are located and then decoded together, while they are in the CPU's cache. A power of two.
+
+_ONE = np.uint64(1)
+_ALL = np.uint64(2**64 - 1)
+_TOP_BITS = np.uint64(0x8080808080808080)
+_LOW_BITS = np.uint64(0x7F7F7F7F7F7F7F7F)
+_ODD_8, _ODD_16 = np.uint64(0xFF00FF00FF00FF00), np.uint64(0xFFFF0000FFFF0000)
+_ODD_32 = np.uint64(0xFFFFFFFF00000000)
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+class KeyTable(NamedTuple):
+    """An open-addressed hash table, so that the order of keys in a record costs nothing."""
+
+    slots: I64  # A position in `words`, or -1.
+    words: U64  # For each key: its number, its size and section, then its bytes.
+
+
+def key_table(keys: Sequence[tuple[int, bytes]]) -> KeyTable:
+    """A table of distinct (CONTEXT or LISTS, key) pairs, which `_find_key` searches with the same hash."""
+    bits = (8 * len(keys) + 1).bit_length()
+    slots = np.full(1 << bits, -1, np.int64)
+    words: list[int] = []
+    for number, (section, key) in enumerate(keys):
+        spelling = [int.from_bytes(key[at : at + 8], "little") for at in range(0, len(key), 8)]
+        mixed = label = len(key) << 8 | section
+        for word in spelling:
+            mixed = (mixed ^ mixed >> 32 ^ word) * int(_MIX) % 2**64
+        slot = mixed >> 64 - bits
+        while slots[slot] >= 0:
+            slot = (slot + 1) % len(slots)
+        slots[slot] = len(words)
+        words += [number, label, *spelling]
+    return KeyTable(slots, np.array(words, np.uint64))
+
+
+_trailing_zeros: Any = numbers.trailing_zeros
+
+
+@inline
+def _word(buffer: U8, at: int) -> Any:
+    """Eight bytes from a position inside the buffer, with zeros for any past its end."""
+    last = len(buffer) - 8
+    if at <= last:
+        return load_le64(buffer, at)
+    return load_le64(buffer, last) >> 8 * (at - last)
+
+
+@inline
+def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
+    """The value at `at < end` and the position after it, which is past `end` if the varint is malformed."""
+    word = _word(buffer, at)
+    stops = ~word & _TOP_BITS
+    value = word & (stops ^ (stops - _ONE)) & _LOW_BITS
+    value = (value & ~_ODD_8) | (value & _ODD_8) >> 1
+    value = (value & ~_ODD_16) | (value & _ODD_16) >> 2
+    value = (value & ~_ODD_32) | (value & _ODD_32) >> 4
+    if stops:
+        return value, at + (np.int64(_trailing_zeros(stops)) >> 3) + 1  # type: ignore[return-value]
+    for byte in range(8, min(10, end - at)):
+        rest = buffer[np.uint64(at + byte)]
+        value |= np.uint64(rest & 0x7F) << 7 * byte
+        if rest < 0x80:
+            return value, at + byte + 1
+    return value, end + 1
+
+
+# Left unset, forceinline would be inherited from the caller, and this would be copied into every hot loop.
+@njit(forceinline=False, no_cpython_wrapper=True, _nrt=False, error_model="numpy")  # type: ignore[call-overload]
+def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
+    """`_field` for every wire type, kept out of line. A group is skipped whole."""
+    groups = 0
+    while at < end:
+        word, start = _varint(buffer, at, end)
+        tag = np.int64(word)
+        wire, at = tag & 7, start
+        if tag < 8 or tag >= 2**32 or wire > 5:
+            break
+        if wire == 0 or wire == 2:
+            if start >= end:
+                break
+            word, at = _varint(buffer, start, end)
+            if wire == 2:
+                if word > np.uint64(end):
+                    break
+                start, at = at, at + np.int64(word)  # type: ignore[assignment]
+        elif wire == 1 or wire == 5:
+            at += 8 if wire == 1 else 4
+        else:
+            groups += 1 if wire == 3 else -1
+        if at > end or groups < 0:
+            break
+        if groups == 0:
+            return tag, start, at
+    return _MALFORMED, end, end
+
+
+@inline
+def _field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
+    """The tag and the span of the contents of the field at `at < end`. A bad one is `_MALFORMED` and stops at `end`."""
+    if at + 2 <= end:
+        tag, size = np.int64(buffer[np.uint64(at)]), np.int64(buffer[np.uint64(at + 1)])
+        if tag & 0x87 == 2 and tag > 7:
+            if size < 0x80:
+                if at + 2 + size <= end:
+                    return tag, at + 2, at + 2 + size
+            elif at + 3 <= end and buffer[np.uint64(at + 2)] < 0x80:
+                size += (np.int64(buffer[np.uint64(at + 2)]) - 1) << 7
+                if at + 3 + size <= end:
+                    return tag, at + 3, at + 3 + size
+    return _any_field(buffer, at, end)
+
+
+@inline
+def _key_word(buffer: U8, at: int, end: int) -> Any:
+    return _word(buffer, at) & _ALL >> 8 * max(0, at + 8 - end)
+
+
+@inline
+def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words: U64) -> Any:
+    """The number of the key in this span, or -1."""
+    mixed = label = np.uint64((stop - start) << 8 | section)
+    at = start
+    while at < stop:
+        mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
+        at += 8
+    slot = mixed >> 64 - _trailing_zeros(len(slots))
+    while slots[slot] >= 0:
+        entry = np.uint64(slots[slot])
+        known = entry + _ONE
+        if words[known] == label:
+            at = start
+            while at < stop and words[known + _ONE] == _key_word(buffer, at, stop):
+                at += 8
+                known += _ONE
+            if at >= stop:
+                return np.int64(words[entry])
+        slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+    return -1
+
+
+@inline
+def _locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, spans: I64, row: Any) -> bool:
+    """Note each wanted key's last entry, from its first value on, or (0, 0). False if the record is malformed."""
+    for number in range(spans.shape[1]):
+        spans[row, number, 0] = spans[row, number, 1] = 0
+    while at < end:
+        section, entry_at, at = _field(buffer, at, end)
+        if section == _MALFORMED:
+            return False
+        while entry_at < at and (section == CONTEXT or (lists and section == LISTS)):
+            tag, part_at, entry_at = _field(buffer, entry_at, at)
+            if tag == _MALFORMED:
+                return False
+            if tag != ENTRY:
+                continue
+            key_start = key_stop = 0
+            value_at = entry_at
+            while part_at < entry_at:
+                tag, start, stop = _field(buffer, part_at, entry_at)
+                if tag == KEY:
+                    key_start, key_stop = start, stop
+                elif tag == VALUE:
+                    value_at = min(value_at, part_at)
+                elif tag == _MALFORMED:
+                    return False
+                part_at = stop
+            number = _find_key(buffer, key_start, key_stop, section, slots, words)
+            if number >= 0:
+                spans[row, np.uint64(number), 0] = value_at
+                spans[row, np.uint64(number), 1] = entry_at
+    return True
+
+
+@inline
+def _read_list(buffer: U8, at: int, end: int, width: int, offset: Any, out: U8, to: int, limit: int) -> Any:
+    """Write a list's values from `out[to]`, as far as `limit`. Returns where all of them would end, or -1."""
+    while at < end:
+        tag, start, at = _field(buffer, at, end)
+        size = at - start
+        if tag == _MALFORMED:
+            return -1
+        if width == 8:
+            if tag != _CHUNK and tag != _ONE_INT:
+                continue
+            while start < at and to < limit:
+                value, start = _varint(buffer, start, at)
+                store_le64(out, to, value + offset)
+                to += 8
+            if start > at or (start < at and buffer[np.uint64(at - 1)] >= 0x80):
+                return -1
+            for position in range(start, at):
+                to += 8 * (buffer[np.uint64(position)] < 0x80)
+        elif width == SPAN_WIDTH:
+            if tag == _CHUNK:
+                if to < limit:
+                    store_le64(out, to, np.uint64(start))
+                    store_le64(out, to + 8, np.uint64(at))
+                to += SPAN_WIDTH
+        elif tag == _CHUNK or (tag == _ONE_FLOAT and width == 4):
+            if size & (width - 1):
+                return -1
+            if size == 4 and to + 4 <= limit:  # A constant size needs no call.
+                copy_bytes(out, to, buffer, start, 4)
+            elif size > 0 and to + size <= limit:
+                copy_bytes(out, to, buffer, start, size)
+            to += size
+    return to
+
+
+@inline
+def _read_feature(
+    buffer: U8, at: int, end: int, wrapper: int, kind: int, width: int, offset: Any, out: U8, first: int, limit: int
+) -> tuple[int, int]:
+    """Merge the Features under the tag `wrapper`, as protobuf does. Returns the kind found and the output's size."""
+    found, to = _NO_KIND, first
+    while at < end:
+        tag, list_at, at = _field(buffer, at, end)
+        while tag == wrapper and list_at < at:
+            stored, start, list_at = _field(buffer, list_at, at)
+            if stored == kind:
+                found, to = kind, _read_list(buffer, start, list_at, width, offset, out, to, limit)
+                if to < 0:
+                    return _MALFORMED, 0
+            elif stored == _MALFORMED:
+                return _MALFORMED, 0
+            elif stored in (BYTES_LIST, FLOAT_LIST, INT64_LIST):  # A later kind replaces an earlier one.
+                found, to = stored, first
+    return found, to - first
+
+
+@kernel
+def decode(
+    buffer: U8,
+    starts: I64,
+    sizes: I64,
+    lists: bool,
+    slots: I64,
+    words: U64,
+    spans: I64,
+    wrapper: int,
+    plan: I64,
+    defaults: U8,
+    out: U8,
+    bounds: I64,
+) -> tuple[int, int]:
+    """Write each column of `plan` into `out[bounds[column]:bounds[column + 1]]`.
+
+    Given payloads, it first fills `spans[row, key]`, of which one tile is enough if no later call needs them. Given
+    none, it decodes the spans as they are. Returns a bad (row, column), with column -1 for a malformed record,
+    or (-1, -1).
+    """
+    rows = len(starts) or len(spans)
+    wrap = TILE - 1 if len(spans) < rows else -1
+    cursors = bounds.copy()
+    for first in range(0, rows, TILE):
+        last = min(rows, first + TILE)
+        for row in range(first, min(last, len(starts))):
+            start, size = starts[row], sizes[row]
+            if start < 0 or size < 0 or size > len(buffer) - start:
+                return row, -1
+            if not _locate(buffer, start, start + size, lists, slots, words, spans, np.uint64(row & wrap)):
+                return row, -1
+        for column in range(len(plan)):
+            key, kind, width = np.uint64(plan[column, SPAN]), plan[column, KIND], plan[column, WIDTH]
+            action, default, offset = plan[column, ACTION], plan[column, DEFAULT], np.uint64(plan[column, OFFSET])
+            expected = plan[column, COUNT] * width
+            to, limit = cursors[column], 0 if action == MEASURE else bounds[column + 1]
+            for row in range(first, last):
+                at, end = spans[np.uint64(row & wrap), key, 0], spans[np.uint64(row & wrap), key, 1]
+                found, size = _read_feature(buffer, at, end, wrapper, kind, width, offset, out, to, limit)
+                if found != kind and found != _NO_KIND:
+                    return row, column
+                if action == MEASURE:
+                    if size % expected:
+                        return row, column
+                    store_le64(out, to, np.uint64(size // expected))
+                    size = 8
+                elif action == FIXED and size != expected:
+                    if found == kind or default < 0:
+                        return row, column
+                    copy_bytes(out, to, defaults, default, expected)
+                    size = expected
+                to += size
+            cursors[column] = to
+    return -1, -1
+
+
+@kernel
+def list_steps(buffer: U8, spans: I64, key: int, required: bool, offsets: I64, steps: I64) -> int:
+    """Count each row's steps into `offsets`, and note as many of their spans as fit. Returns a bad row, or -1."""
+    count = offsets[0] = 0
+    for row in range(len(spans)):
+        at, end = spans[row, key, 0], spans[row, key, 1]
+        if required and end == 0:
+            return row
+        while at < end:
+            tag, step_at, at = _field(buffer, at, end)
+            while tag == VALUE and step_at < at:
+                inner, _, stop = _field(buffer, step_at, at)
+                if inner == _MALFORMED:
+                    return row
+                if inner == STEP:
+                    if count < len(steps):
+                        steps[count, 0, 0], steps[count, 0, 1] = step_at, stop
+                    count += 1
+                step_at = stop
+        offsets[row + 1] = count
+    return -1

@@ -1,0 +1,1 @@
+"""The TFRecord container: framing, checksums and index files."""

@@ -1,0 +1,189 @@
+"""TFRecord framing: a u64 length, its checksum, the payload and its checksum."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from dali_torch.errors import BadRow, DataError
+from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
+from dali_torch.native.jit import I64, U8, inline, kernel, load_le32, load_le64
+
+HEADER = 12
+FRAMING = 16
+MAX_PAYLOAD = 2**31  # Protobuf's own limit on a message.
+SNIFF_SIZE = 512
+
+# A file may inflate to the allowance plus the ratio times its compressed bytes. Deflate reaches 1,032 to 1.
+INFLATION_ALLOWANCE = 2**31
+INFLATION_RATIO = 200
+_INFLATE_STEP = 2**15  # Compressed bytes a call, which bounds its output at 33 MB.
+
+_BAD_HEADER, _WRONG_SIZE, _BAD_PAYLOAD, _TOO_LARGE = -1, -2, -3, -4
+_COPY_AGAIN = "Copy or download the file again."
+_CAUSES = {
+    _BAD_HEADER: f"the checksum of its length is wrong, so the file is damaged. {_COPY_AGAIN}",
+    _WRONG_SIZE: "its stored length is not the one in the index. Make the index again, or leave it out.",
+    _BAD_PAYLOAD: f"the checksum of its payload is wrong, so the file is damaged. {_COPY_AGAIN}",
+    _TOO_LARGE: f"it is larger than the limit of {MAX_PAYLOAD >> 30} GiB a record. Write it as several records.",
+}
+
+_LOOKALIKES = {
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data",
+    rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch the data",
+    rb"(?i)\s*<(!doctype|html|head|body|\?xml|error)": "an HTML or XML page from a failed download. Fetch it again",
+    rb"\d+[ \t]+\d+[ \t]*(\r|\n|\Z)": "an index. Pass it as index_path, and the data as path",
+    rb'\s*[\[{]\s*[\[{"]': "JSON. Narrow the path to the record files",
+    rb"PK\x03\x04": "a zip archive. Unpack it first",
+    rb"(?s).{257}ustar": "a tar archive. Unpack it first",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|\x04\x22\x4d\x18": "compressed, but not by GZIP or ZLIB. Decompress it first",
+    rb"PAR1": "a Parquet file. Convert it to TFRecords first",
+    rb"ARROW1": "an Arrow file. Convert it to TFRecords first",
+    rb"\x89HDF": "an HDF5 file. Convert it to TFRecords first",
+    rb"\x93NUMPY": "a NumPy array. Convert it to TFRecords first",
+    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord or Riegeli file. Convert it to TFRecords first",
+    rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG": "a picture. Use ImageFolder for folders of pictures",
+    rb"[\t\r\n -~]{12,}\Z": "text. Narrow the path to the record files",
+}
+
+
+@inline
+def _framed_size(data: U8, at: int) -> int:
+    length = load_le64(data, at)
+    if masked_crc_of_word(length) != load_le32(data, at + 8):
+        return _BAD_HEADER
+    return _TOO_LARGE if length > np.uint64(MAX_PAYLOAD) else np.int64(length) + FRAMING  # type: ignore[return-value]
+
+
+@kernel
+def _first_fault(buffer: U8, starts: I64, sizes: I64) -> tuple[int, int]:
+    for row in range(len(starts)):
+        start, size = starts[row], sizes[row]
+        if start < 0 or size < FRAMING or size > len(buffer) - start:
+            return row, _WRONG_SIZE
+        stored = _framed_size(buffer, start)
+        if stored != size:
+            return row, stored if stored < 0 else _WRONG_SIZE
+        end = start + size - 4
+        if masked_crc(buffer, start + HEADER, end) != load_le32(buffer, end):
+            return row, _BAD_PAYLOAD
+    return 0, 0
+
+
+def verify(buffer: U8, starts: I64, sizes: I64) -> None:
+    """Check the length and both checksums of framed records, and raise `BadRow` for the first bad one."""
+    if len(starts) != len(sizes):
+        raise ValueError(f"There are {len(starts)} starts but {len(sizes)} sizes.")
+    row, fault = _first_fault(buffer, np.ascontiguousarray(starts), np.ascontiguousarray(sizes))
+    if fault:
+        raise BadRow(row, _CAUSES[fault])
+
+
+@kernel
+def _follow_headers(data: U8, ends: I64) -> tuple[int, int]:
+    """Note where each record ends whose header lies in `data`. Returns their count and any fault."""
+    at = count = 0
+    while at + HEADER <= len(data):
+        size = _framed_size(data, at)
+        if size < 0:
+            return count, size
+        at += size
+        ends[count] = at
+        count += 1
+    return count, 0
+
+
+def _record_ends(data: bytes | memoryview) -> tuple[I64, int]:
+    ends = np.empty(len(data) // FRAMING + 1, np.int64)
+    count, fault = _follow_headers(np.frombuffer(memoryview(data).toreadonly(), np.uint8), ends)
+    return ends[:count], fault
+
+
+def framed_size(header: bytes) -> int | None:
+    """The size, with framing, of the record that begins with these bytes. None if they are no valid header."""
+    ends, _ = _record_ends(header[:HEADER])
+    return int(ends[0]) if len(ends) else None
+
+
+def scan(chunks: Iterable[bytes], name: str) -> I64:
+    """The n + 1 record boundaries of a plain stream. Lengths are checked here, and payloads when they are read."""
+    found = [np.zeros(1, np.int64)]
+    records = boundary = seen = 0
+    head = partial = b""  # The stream's first bytes, and a header that a chunk's end has split.
+    try:
+        for chunk in chunks:
+            head += chunk[: SNIFF_SIZE - len(head)]
+            skip = boundary - seen
+            data = partial + chunk if partial else memoryview(chunk)[skip:]
+            seen += len(chunk)
+            ends, fault = _record_ends(data)
+            records += len(ends)
+            if fault:
+                raise _not_records(head, name) if records == 0 else DataError(_CAUSES[fault], name, records)
+            if len(ends):
+                found.append(ends + boundary)
+                boundary += int(ends[-1])
+            partial = bytes(data[len(data) - (seen - boundary) :]) if boundary < seen else b""
+    except zlib.error as error:
+        cause = f"the compressed stream is damaged at or before this record ({error}). {_COPY_AGAIN}"
+        raise DataError(cause, name, records - (boundary > seen)) from error
+    if boundary != seen:
+        cause = f"the file ends in the middle of this record, so it was cut short. {_COPY_AGAIN}"
+        raise DataError(cause, name, records - (boundary > seen))
+    return np.concatenate(found)
+
+
+def is_compressed(head: bytes, name: str) -> bool:
+    """Whether a file that begins with these `SNIFF_SIZE` bytes is GZIP or ZLIB. Raises if it is not plain either."""
+    # A plain file can begin with either magic number, so its checksum is asked first.
+    if not head or framed_size(head) is not None:
+        return False
+    if head.startswith(b"\x1f\x8b\x08") or _is_zlib(head):
+        return True
+    raise _not_records(head, name)
+
+
+def _is_zlib(head: bytes) -> bool:
+    try:
+        zlib.decompressobj().decompress(head)
+    except zlib.error:
+        return False
+    return len(head) >= 8
+
+
+def _not_records(head: bytes, name: str) -> DataError:
+    if _record_ends(head[:HEADER])[1] == _TOO_LARGE:
+        return DataError(_CAUSES[_TOO_LARGE], name, 0)
+    for pattern, what in _LOOKALIKES.items():
+        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")):
+            return DataError(f"this is not a TFRecord file. It seems to be {what}.", name)
+    fault = "the file ends inside its header" if len(head) < HEADER else "the checksum of its length is wrong"
+    return DataError(f"{fault}, so the file is damaged or is not a TFRecord file. {_COPY_AGAIN}", name, 0)
+
+
+def inflate(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The plain bytes of a GZIP or ZLIB stream of any number of members. Damage raises `zlib.error`, for `scan`."""
+    member = None
+    room = INFLATION_ALLOWANCE
+    for chunk in chunks:
+        for at in range(0, len(chunk), _INFLATE_STEP):
+            data = chunk[at : at + _INFLATE_STEP]
+            room += INFLATION_RATIO * len(data)
+            while data := data if member else data.lstrip(b"\0"):  # Zeros may pad a member.
+                member = member or zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+                plain = member.decompress(data)
+                room -= len(plain)
+                if room < 0:
+                    limit = f"{INFLATION_ALLOWANCE >> 30} GiB plus {INFLATION_RATIO} times its size"
+                    raise DataError(
+                        f"it inflates past the limit of {limit}. If it is sound, decompress it first.", name
+                    )
+                yield plain
+                data = member.unused_data
+                if member.eof:
+                    member = None
+    if member:
+        raise zlib.error("it is cut short")

@@ -1,0 +1,1 @@
+"""From encoded pictures and a user's transform to a column of pixels."""

@@ -1,0 +1,191 @@
+"""Sources of pixels: encoded pictures, of which only the wanted part is decoded, and arrays."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import simplejpeg
+import xxhash
+
+from dali_torch.cache.root import cache_root
+from dali_torch.cache.tables import TableStore
+from dali_torch.environment import positive_number
+from dali_torch.errors import BadRow
+from dali_torch.formats import png
+from dali_torch.formats.jpeg import crop
+from dali_torch.formats.jpeg import header as jpeg
+from dali_torch.formats.jpeg.seek import build_table
+from dali_torch.native.jit import I64, U8, U64
+
+MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
+SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
+WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as found.
+_SCRATCH_BYTES = 16 << 20
+_SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
+
+Region = tuple[U8, I64]  # See `render`.
+
+
+class _Scratch(threading.local):
+    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
+
+    def __init__(self) -> None:
+        self.bytes = np.empty(_SCRATCH_BYTES, np.uint8)
+        self.pixels = self.bytes.view(np.uint32)
+
+
+_scratch = _Scratch()
+
+
+@lru_cache(maxsize=1)
+def _store(process: int, root: Path, limit: int) -> TableStore:
+    """`process` is part of the key because a forked child must not share its parent's file offset."""
+    return TableStore(root / SEEK_TABLES, limit)
+
+
+def table_store() -> TableStore:
+    return _store(os.getpid(), cache_root(), int(positive_number("DALI_TORCH_SEEK_CACHE_GB", 16) * 2**30))
+
+
+def seek_table(store: TableStore, data: U8, header: I64) -> U64:
+    """From the store, else built, and stored if there is room. It is empty if the scan is not sound."""
+    if len(data) <= WORTH_STORING:
+        return build_table(data, header)
+    key = xxhash.xxh3_128_digest(data.data)
+    if (stored := store.get(key)) is not None:
+        return np.frombuffer(bytearray(stored), np.uint64)
+    table = build_table(data, header)
+    store.put(key, table.tobytes())
+    return table
+
+
+def packed(image: PIL.Image.Image) -> Region:
+    """An RGB or L image as a region. Its bytes are writable, as the kernels expect."""
+    raw, pixel_bytes = ("RGBX", 4) if image.mode == "RGB" else ("L", 1)
+    pixels = bytearray(image.tobytes("raw", raw))
+    return np.frombuffer(pixels, np.uint8), np.array([0, 0, image.height, image.width, pixel_bytes])
+
+
+class Encoded:
+    """Pictures in any format that Pillow opens, found by content. Methods raise `BadRow` for a bad one."""
+
+    def __init__(self, pictures: list[U8], mode: str) -> None:
+        self.mode, self._pictures, self._store = mode, pictures, table_store()
+        self._headers = list(map(jpeg.read_header, pictures))
+        fields = np.array(self._headers)
+        # Python's own integers, which are quicker to work with one at a time.
+        self._frames = fields[:, [jpeg.HEIGHT, jpeg.WIDTH, jpeg.COMPONENTS, jpeg.SCAN]].tolist()
+        self._pngs: dict[int, png.Header] = {}
+        self.sizes = np.array(
+            [
+                (height, width) if height and width else self._size_of_other(row)
+                for row, (height, width, _, _) in enumerate(self._frames)
+            ]
+        )
+        self._layouts = np.full((len(pictures), 5), (0, 0, 0, 0, 4))  # Of whole pictures.
+        self._layouts[:, 2:4] = self.sizes
+        for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS).tolist():
+            height, width = self.sizes[row]
+            raise BadRow(
+                row, f"the picture has {height} x {width} pixels, over the limit of {MAX_PIXELS:,}. Shrink it."
+            )
+
+    def _size_of_other(self, row: int) -> tuple[int, int]:
+        header = png.read_header(self._pictures[row])
+        if header[0]:
+            self._pngs[row] = header
+            return header[:2]
+        with self._opened(row) as image:
+            return image.height, image.width
+
+    @contextmanager
+    def _opened(self, row: int) -> Iterator[PIL.Image.Image]:
+        try:
+            yield PIL.Image.open(io.BytesIO(self._pictures[row].data))
+        except PIL.UnidentifiedImageError:
+            start = self._pictures[row][:16].tobytes()
+            raise BadRow(row, f"it is not a picture in a known format (it starts with {start!r}). {_ADVICE}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's plugins raise all sorts for damaged files.
+            raise BadRow(row, f"the picture cannot be decoded ({error}). {_ADVICE}") from None
+
+    def image(self, row: int) -> PIL.Image.Image:
+        """Just as torchvision's loader gives it."""
+        with self._opened(row) as image:
+            converted = image.convert(self.mode)
+            if converted.size[::-1] != tuple(self.sizes[row]):
+                raise ValueError("its headers disagree on its size")
+            return converted
+
+    def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
+        """The bytes, header and seek table of a JPEG of the kind that we decode ourselves."""
+        data, header, (_, _, components, plain) = self._pictures[row], self._headers[row], self._frames[row]
+        if not plain or components not in (1, len(self.mode)):
+            return None
+        return data, header, seek_table(self._store, data, header)
+
+    def region(self, row: int, box: I64) -> Region:
+        """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
+        if header := self._pngs.get(row):
+            if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
+                return _scratch.bytes, self._layouts[row]
+        elif region := self._crop(row, box) or self._whole_jpeg(row):
+            return region
+        return packed(self.image(row))
+
+    def _crop(self, row: int, box: I64) -> Region | None:
+        if not (seekable := self.seekable(row)):
+            return None
+        needed = crop.decode(*seekable, box, buffer := _scratch.bytes)
+        if needed > len(buffer):
+            needed = crop.decode(*seekable, box, buffer := np.empty(needed, np.uint8))
+        top, left, bottom, right = box.tolist()
+        return None if needed == crop.UNFIT else (buffer, np.array((top, left, bottom - top, right - left, 4)))
+
+    def _whole_jpeg(self, row: int) -> Region | None:
+        height, width, components, _ = self._frames[row]
+        if not height * width or components not in (1, len(self.mode)):
+            return None
+        size = 4 * height * width + _SPARE
+        buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
+        try:
+            simplejpeg.decode_jpeg(self._pictures[row], "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
+        except ValueError:
+            return None  # Pillow accepts more oddities, and so decides what is damaged.
+        return buffer, self._layouts[row]
+
+
+_ADVICE = "Repair or remove it, or pass on_error='replace'."
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Pictures `ids` of a contiguous `[N, H, W, 3]` array."""
+
+    data: U8
+    ids: I64
+    mode: str = "RGB"
+
+    @property
+    def sizes(self) -> I64:
+        return np.tile(self.data.shape[1:3], (len(self.ids), 1))
+
+    @property
+    def layout(self) -> I64:
+        return np.array([0, 0, *self.data.shape[1:]])
+
+    def image(self, row: int) -> PIL.Image.Image:
+        return PIL.Image.fromarray(self.data[self.ids[row]])
+
+    def region(self, row: int, box: I64) -> Region:
+        return self.data[self.ids[row] :].reshape(-1), self.layout

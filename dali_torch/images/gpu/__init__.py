@@ -1,0 +1,1 @@
+"""Decoding JPEGs on the GPU."""

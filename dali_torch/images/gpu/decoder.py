@@ -1,0 +1,112 @@
+"""The training process's half of decode="device": a load's cuts cross in one copy, and four kernels make pictures."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from subprocess import CalledProcessError
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dali_torch.formats.jpeg.dct import butterfly
+from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.gpu.packing import BLOCK_WORDS, BLOCKS, FILTER, PIXELS, START, TILES, WORDS, Cuts
+from dali_torch.native.jit import I64
+from dali_torch.storage.readahead import copy_ranges
+
+# Each kernel's lanes a program. Tiles differ in length, so those that wait for one another are one warp's.
+LANES = {"tiles": 32, "rows": 128, "pixels": 256}
+_MOST_PROGRAMS = 128  # For one picture.
+_MOST_PICTURES = 1 << 12  # In a group.
+# What the inverse DCT multiplies each of 8 frequencies by, for each of its 8 outputs.
+_COSINES = np.array(butterfly(*np.eye(9, 8, dtype=np.int32)))  # The last row is the bias.
+_HEAD_WORDS = _COSINES.size + 8 * _MOST_PICTURES  # Room for the places too, and to align the blocks.
+_one_workspace = threading.Lock()
+
+
+class _Group(NamedTuple):
+    staging: Tensor  # What is copied to the start of the workspace.
+    sizes: I64
+    blocks: int  # Where in the workspace those begin.
+
+
+@dataclass(frozen=True)
+class DeviceDecoder:
+    """The `Source` of `Cuts`. It never waits for the device."""
+
+    shape: tuple[int, int, int]
+    fill: int
+    channels_last: bool
+
+    def __call__(self, column: Cuts, device: torch.device) -> Tensor:
+        words, sizes = column
+        starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
+        groups = [_staged(words, starts[rows], sizes[rows], device.type == "cuda") for rows in _groups(sizes)]
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        with _one_workspace:
+            # Always of one size, and taken first, so that torch's allocator has it ready and carves nothing out of it.
+            space = torch.empty(_HEAD_WORDS + cuts.WORKSPACE_WORDS, dtype=torch.int32, device=device)
+            out = torch.empty((len(words), *self.shape), dtype=torch.uint8, device=device, memory_format=layout)
+            try:
+                for group, rows in zip(groups, out.split([len(group.sizes) for group in groups]), strict=True):
+                    self._decode(group, space, rows)
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except (ImportError, OSError, RuntimeError, CalledProcessError) as error:
+                raise RuntimeError(
+                    f"decode='device' could not run its kernels ({error}). It needs Triton, which needs a C compiler"
+                    " and Python's headers. Install those, or pass decode='host'."
+                ) from error
+            del space
+        return out
+
+    def _decode(self, group: _Group, space: Tensor, out: Tensor) -> None:
+        from dali_torch.images.gpu import kernels
+
+        (staging, sizes, blocks), (channels, height, width) = group, self.shape
+        places, halves, total = space[_COSINES.size :], space.view(torch.int16), int(sizes[:, BLOCKS].sum())
+        space[: len(staging)].copy_(staging, non_blocking=True)
+
+        def grid(work: int, lanes: str) -> tuple[int, int]:
+            return min(-(-int(sizes[:, work].max()) // LANES[lanes]), _MOST_PROGRAMS), len(sizes)
+
+        if total:
+            coefficients = halves[2 * blocks : 2 * (blocks + total * BLOCK_WORDS)].zero_()
+            kernels.read_coefficients[grid(TILES, "tiles")](space, halves, places, LANES["tiles"], num_warps=1)
+            kernels.inverse_dct[(-(-8 * total // LANES["rows"]),)](coefficients, space, total, LANES["rows"])
+            kernels.to_pixels[grid(PIXELS, "pixels")](space, halves, places, LANES["pixels"])
+        launch = kernels.resize[-(-height * width // LANES["pixels"]), len(sizes)]
+        launch(space, places, out, self.fill, height, width, channels, self.channels_last, LANES["pixels"])
+
+
+def _staged(words: Tensor, starts: I64, sizes: I64, pin: bool) -> _Group:
+    """The workspace takes, in turn: the cosines, the places, the cuts, the blocks and the pixels."""
+    packs, sent = _laid_out(sizes[:, WORDS], _COSINES.size + 6 * len(sizes))
+    blocks, blocks_end = _laid_out(sizes[:, BLOCKS] * BLOCK_WORDS, -(-sent // BLOCK_WORDS) * BLOCK_WORDS)
+    pixels = np.where(sizes[:, TILES], _laid_out(sizes[:, PIXELS], blocks_end)[0], packs)
+    places = packs, packs + sizes[:, FILTER], sizes[:, TILES], blocks, pixels, sizes[:, PIXELS]
+    staging = torch.empty(sent, dtype=torch.int32, pin_memory=pin)
+    staging.numpy()[: packs[0]] = np.append(_COSINES, np.stack(places, 1))
+    source, target = (each.numpy().reshape(-1).view(np.uint8) for each in (words, staging))
+    copy_ranges(source, 4 * starts, 4 * sizes[:, WORDS], target, 4 * packs)
+    return _Group(staging, sizes, int(blocks[0]))
+
+
+def _laid_out(lengths: I64, start: int) -> tuple[I64, int]:
+    """Where each part begins, and where the last ends."""
+    ends = start + lengths.cumsum()
+    return ends - lengths, int(ends[-1])
+
+
+def _groups(sizes: I64) -> Iterator[slice]:
+    """As many pictures at a time as the workspace holds. Each fits alone."""
+    needs, first = sizes[:, WORDS] + sizes[:, BLOCKS] * BLOCK_WORDS + sizes[:, PIXELS], 0
+    while first < len(needs):
+        count = int(np.searchsorted(needs[first : first + _MOST_PICTURES].cumsum(), cuts.WORKSPACE_WORDS, "right"))
+        assert count
+        yield slice(first, first + count)
+        first += count

@@ -1,0 +1,94 @@
+"""The workers' half of decode="device": each picture becomes its crop's JPEG tiles and its resize's filter taps.
+
+Only a worker can name a bad record or replace it, so the device gets nothing that has not been proved sound there.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dali_torch.batch.per_sample import Allocate
+from dali_torch.formats.jpeg.tiles import pack
+from dali_torch.images.decode import Encoded
+from dali_torch.images.render import render
+from dali_torch.images.window import EARLY, SIZE, Window, tap_count, taps
+from dali_torch.native.jit import I32, I64, U8, U64, kernel
+
+WORKSPACE_WORDS = 1 << 26  # The device memory in which pictures are decoded, as many at a time as fit.
+LARGEST_OUTPUT = 1 << 22  # Pixels.
+BLOCK_WORDS = 32
+_ROW_WORDS = 1 << 20  # A task may take this much a picture, on average, beyond the size of its output.
+
+# The columns of `Cuts.sizes`. A picture's WORDS words begin at START, counted from its own row. They are a pack of
+# TILES tiles and BLOCKS blocks that gives PIXELS pixels, or else finished pixels; and then, from FILTER on, a filter.
+START, WORDS, FILTER, TILES, BLOCKS, PIXELS = range(6)
+# A filter has ROWS_FIRST, and then these fields for the axis that is resized first and, AXIS_WORDS on, for the other.
+# At TAPS are each output pixel's first source pixel (-1 for padding), and then COUNT weights for each.
+ROWS_FIRST, TAPS, COUNT, EXTENT, STRIDE = range(5)
+AXIS_WORDS = 4
+_HEAD = 1 + 2 * AXIS_WORDS
+
+
+class Cuts(NamedTuple):
+    """A column of pictures that have yet to be decoded and resized. It cannot be split."""
+
+    words: Tensor  # Mostly unwritten: each task packs its pictures closely, from the start of its rows.
+    sizes: I64
+
+
+@kernel
+def _write_filter(window: I64, box: I64, out: I32) -> int:
+    """Gives the words written, or 0 if `out` is too short."""
+    used, rows_first = _HEAD, window[0, EARLY]
+    for turn in range(2):
+        axis = turn if rows_first else 1 - turn
+        size, count, at = window[axis, SIZE], tap_count(window[axis]), turn * AXIS_WORDS
+        if used + size * (1 + count) > len(out):
+            return 0
+        out[ROWS_FIRST], out[at + TAPS], out[at + COUNT] = rows_first, used, count
+        out[at + EXTENT], out[at + STRIDE] = box[2 + axis] - box[axis], 1 if axis else box[3] - box[1]
+        firsts = np.empty(size, np.int64)
+        taps(window[axis], firsts, out[used + size : used + size * (1 + count)].reshape(size, count))
+        for pixel in range(size):
+            out[used + pixel] = -1 if firsts[pixel] < 0 else max(firsts[pixel] - box[axis], 0)
+        used += size * (1 + count)
+    return used
+
+
+@kernel
+def _write_cut(data: U8, header: I64, table: U64, box: I64, window: I64, out: I32, sizes: I64, limit: int) -> bool:
+    words, tiles, blocks = pack(data, header, table, box, out)
+    written, pixels = _write_filter(window, box, out[words:]) if words else 0, (box[2] - box[0]) * (box[3] - box[1])
+    sizes[WORDS], sizes[FILTER], sizes[TILES], sizes[BLOCKS], sizes[PIXELS] = (
+        words + written,
+        words,
+        tiles,
+        blocks,
+        pixels,
+    )
+    return written > 0 and words + written + blocks * BLOCK_WORDS + pixels <= limit
+
+
+def _write_pixels(pixels: np.ndarray, size: I64, out: I32, sizes: I64) -> None:
+    out[: len(pixels)] = pixels.view(np.int32)
+    written = _write_filter(Window.whole(size[None]).fields[0], np.array([0, 0, *size]), out[len(pixels) :])
+    sizes[:] = 0, len(pixels) + written, len(pixels), 0, 0, 0
+
+
+def cuts_of(pictures: Encoded, window: Window, fill: int, allocate: Allocate) -> Cuts:
+    """For a window that has one output size. The host renders what the device cannot take. Raises `BadRow`."""
+    height, width = window.sizes[0].tolist()
+    pitch = _ROW_WORDS + height * width + _HEAD + 2 * (height + width)
+    words = allocate(len(window.fields), (pitch,), torch.int32, False, sparse=True)
+    sizes, flat, used = np.empty((len(words), PIXELS + 1), np.int64), words.numpy().reshape(-1), 0
+    for row, (fields, box, own) in enumerate(zip(window.fields, window.boxes(), sizes, strict=True)):
+        out, seekable = flat[used : (row + 1) * pitch], pictures.seekable(row)
+        if not (seekable and _write_cut(*seekable, box, fields, out, own, WORKSPACE_WORDS)):
+            _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, own)
+        own[START] = used - row * pitch
+        used += int(own[WORDS])
+    return Cuts(words, sizes)

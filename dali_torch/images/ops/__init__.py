@@ -1,0 +1,1 @@
+"""torchvision's transforms as operations on whole batches."""

@@ -1,0 +1,93 @@
+"""Sharpening and blurring. The rule of `pixels` on float arithmetic holds here too."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, pad
+
+from dali_torch.batch.op import upload
+from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.pixels import blend, floats
+from dali_torch.native.jit import F64
+from dali_torch.order.draws import Draws
+
+# Bytes are blurred in fixed point. 8 + 3 + 13 bits fit a float32, so every sum is exact, in whatever order the
+# convolution takes it.
+_WEIGHT_STEPS = 2**13
+_LEVEL_STEPS = 2**3
+
+
+def sharpness(images: Tensor, factors: Tensor, kind: Kind) -> Tensor:
+    """An `Adjustment`. The outermost pixels are not smoothed."""
+    if min(images.shape[2:]) <= 2:
+        return images
+    values = floats(images)
+    columns = (values[:, :, :-2] + values[:, :, 1:-1]).add_(values[:, :, 2:])
+    smooth = values.clone()
+    inner = smooth[:, :, 1:-1, 1:-1].mul_(4)
+    inner.add_(columns[..., :-2]).add_(columns[..., 1:-1]).add_(columns[..., 2:]).mul_(1 / 13)
+    return blend(values, smooth if kind is Kind.FLOAT else smooth.round_(), factors, kind).to(images.dtype)
+
+
+def _gaussians(sigmas: F64, size: int) -> F64:
+    weights = np.exp(-0.5 * ((np.arange(size) - size // 2) / sigmas[:, None]) ** 2)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _reflect(values: Tensor, radius: int, dim: int) -> Tensor:
+    return pad(values, (radius, radius, 0, 0) if dim == 3 else (0, 0, radius, radius), mode="reflect")
+
+
+def _blur_levels(values: Tensor, weights: F64, dim: int) -> Tensor:
+    """Blur whole numbers along one axis with a depthwise convolution, without a rounding error."""
+    steps = np.rint(weights * _WEIGHT_STEPS)
+    steps[:, steps.shape[1] // 2] += _WEIGHT_STEPS - steps.sum(axis=1)
+    unused = int(steps.any(axis=0).argmax())
+    taps = steps[:, unused : steps.shape[1] - unused].repeat(values.shape[1], axis=0) / _WEIGHT_STEPS
+    kernels = upload(taps[:, None, None, :] if dim == 3 else taps[:, None, :, None], values.device, torch.float32)
+    planes = _reflect(values, taps.shape[1] // 2, dim).flatten(0, 1)[None]
+    device = values.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        return conv2d(planes, kernels, groups=len(kernels)).reshape(values.shape)
+
+
+def _blur_floats(values: Tensor, weights: F64, dim: int) -> Tensor:
+    """Blur along one axis a tap at a time: a convolution's order of summation varies with the batch."""
+    radius, length = weights.shape[1] // 2, values.shape[dim]
+    taps = upload(weights.T[:, :, None, None, None], values.device, torch.float32)
+    padded = _reflect(values, radius, dim)
+    pair = torch.empty_like(values)
+    values.mul_(taps[radius])
+    for tap in range(radius):
+        torch.add(padded.narrow(dim, tap, length), padded.narrow(dim, 2 * radius - tap, length), out=pair)
+        values.add_(pair.mul_(taps[tap]))
+    return values
+
+
+@dataclass(frozen=True)
+class Blur:
+    """A Gaussian of `width` by `height` taps, with a sigma for each sample. torchvision blurs PIL images as tensors."""
+
+    width: int
+    height: int
+    sigma: tuple[float, float]
+
+    def draw(self, draws: Draws, shape: tuple[int, int, int]) -> F64:
+        if self.height // 2 >= shape[1] or self.width // 2 >= shape[2]:
+            raise ValueError(
+                f"GaussianBlur's kernel of {self.width} x {self.height} is too large to be reflected in pictures of "
+                f"{shape[2]} x {shape[1]}. Use a kernel of less than twice their size."
+            )
+        return draws.uniform(0, *self.sigma)
+
+    def apply(self, images: Tensor, params: F64) -> Tensor:
+        across, down = _gaussians(params, self.width), _gaussians(params, self.height)
+        if images.is_floating_point():
+            return _blur_floats(_blur_floats(floats(images), across, 3), down, 2).to(images.dtype)
+        levels = _blur_levels(floats(images), across, 3).mul_(_LEVEL_STEPS).round_()
+        return _blur_levels(levels, down, 2).mul_(1 / _LEVEL_STEPS).round_().to(images.dtype)

@@ -1,0 +1,299 @@
+"""Crops, pads, resizes and flips. Each moves a `Window`; a `Frame` joins several, so that pixels are touched once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from dali_torch.batch.op import upload
+from dali_torch.errors import BadRow
+from dali_torch.images.ops.kind import Kind
+from dali_torch.images.window import EARLY, FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
+from dali_torch.native.jit import I32, I64
+from dali_torch.order.draws import Draws
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Border:
+    before: Size = (0, 0)
+    after: Size = (0, 0)
+    padding: Padding = Padding.CONSTANT
+    fill: tuple[float, ...] = (0.0,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    size: Size | None = None  # Of the output, if it is the same for every input.
+    method: Filter | None = None  # If it resizes.
+    border: Border | None = None  # If it may pad.
+    kind: Kind = Kind.PIL  # What it would have resized.
+
+    def place(self, window: Window, draws: Draws) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Flip(Move):
+    axis: int
+    probability: float
+
+    def place(self, window: Window, draws: Draws) -> None:
+        window.fields[:, self.axis, FLIP] ^= draws.chance(0, self.probability)
+
+
+@dataclass(frozen=True)
+class Resize(Move):
+    """To `size`, else with the shorter side at `shorter` and the longer at `longest` or less."""
+
+    shorter: int = 0
+    longest: int | None = None
+
+    def place(self, window: Window, draws: Draws) -> None:
+        assert self.method is not None
+        if self.size:
+            return window.resize(self.size, self.method, self.kind is Kind.PIL)
+        short, long = window.sizes.min(1, keepdims=True), window.sizes.max(1, keepdims=True)
+        new_short, new_long = np.full_like(short, self.shorter), (self.shorter * long / short).astype(np.int64)
+        if self.longest:
+            new_short = np.where(new_long > self.longest, self.longest * self.shorter // new_long, new_short)
+            new_long = np.minimum(new_long, self.longest)
+        if new_short.min() < 1:
+            raise BadRow(int(new_short.argmin()), "the picture is too thin for Resize's max_size. Raise max_size.")
+        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.kind is Kind.PIL)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Move):
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+
+    def place(self, window: Window, draws: Draws) -> None:
+        assert self.size and self.method is not None
+        whole = window.sizes
+        # Ten tries, of which the first that fits wins. Failing that, the largest central box of a permitted ratio.
+        area = whole.prod(1, keepdims=True) * (self.scale[0] + (self.scale[1] - self.scale[0]) * draws.table(0, 10))
+        ratio = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** draws.table(1, 10)
+        tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
+        fits = ((tries > 0) & (tries <= whole[:, None])).all(2)
+        found = fits.any(1, keepdims=True)
+        central = np.clip(np.rint(whole[:, ::-1] * (1 / min(self.ratio), max(self.ratio))), 1, whole).astype(np.int64)
+        size = np.where(found, tries[np.arange(len(whole)), fits.argmax(1)], central)
+        window.crop(np.where(found, _anywhere(draws, whole - size), (whole - size) // 2), size)
+        window.resize(self.size, self.method, self.kind is Kind.PIL)
+
+
+def _anywhere(draws: Draws, room: I64) -> I64:
+    return (draws.table(2, 2) * (room + 1)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class CenterCrop(Move):
+    def place(self, window: Window, draws: Draws) -> None:
+        assert self.size
+        lack = np.maximum(np.array(self.size) - window.sizes, 0)
+        window.pad(lack // 2, (lack + 1) // 2, Padding.CONSTANT)
+        window.crop(np.rint((window.sizes - self.size) / 2).astype(np.int64), self.size)
+
+
+@dataclass(frozen=True)
+class PadAndCrop(Move):
+    """Pad, RandomCrop, or both."""
+
+    pad_if_needed: bool = False
+
+    def place(self, window: Window, draws: Draws) -> None:
+        if self.border:
+            before, after = np.array(self.border.before), np.array(self.border.after)
+            lack = np.maximum(np.array(self.size) - window.sizes - before - after, 0) if self.pad_if_needed else 0
+            window.pad(before + lack, after + lack, self.border.padding)
+        if self.size:
+            room = window.sizes - self.size
+            if room.min() < 0:
+                row = int(room.min(1).argmin())
+                raise BadRow(
+                    row,
+                    f"the picture, of size {tuple(window.sizes[row].tolist())}, is smaller than RandomCrop's"
+                    f" {self.size}. Resize it first, or pass pad_if_needed=True.",
+                )
+            window.crop(_anywhere(draws, room), self.size)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Moves that one window can express. It is an `Op`, and the decoder can render it too."""
+
+    moves: tuple[Move, ...] = ()
+
+    def then(self, move: Move) -> Frame | None:
+        """This frame followed by `move`, or None if that needs a second window."""
+        padded = any(earlier.border for earlier in self.moves)
+        if move.method is not None and (padded or any(earlier.method is not None for earlier in self.moves)):
+            return None
+        if move.method is Filter.NEAREST and any(isinstance(earlier, Flip) for earlier in self.moves):
+            return None  # Unlike the other filters, it does not commute with a flip.
+        return None if padded and move.border else Frame((*self.moves, move))
+
+    @property
+    def keeps_size(self) -> bool:
+        return all(isinstance(move, Flip) for move in self.moves)
+
+    @property
+    def fill(self) -> tuple[float, ...]:
+        return next((move.border for move in self.moves if move.border), Border()).fill
+
+    @property
+    def packed_fill(self) -> int:
+        """`fill` as a pixel of `render`'s."""
+        return int.from_bytes(np.resize(np.clip(self.fill, 0, 255), 3).astype(np.uint8).tobytes(), "little")
+
+    def size_after(self, size: Size | None) -> Size | None:
+        """The size of the output, where it is the same for all pictures."""
+        for move in self.moves:
+            if move.size:
+                size = move.size
+            elif size:
+                size = _pair(Frame((move,)).draw(Draws(np.zeros(1, np.uint64)), (1, *size)).sizes[0])
+        return size
+
+    def place(self, sizes: I64, draws: Draws) -> Window:
+        window = Window.whole(sizes)
+        for tag, move in enumerate(self.moves):
+            move.place(window, draws.child(tag))
+        return window
+
+    def draw(self, draws: Draws, shape: tuple[int, int, int]) -> Window:
+        return self.place(np.tile(shape[1:], (len(draws), 1)), draws)
+
+    def apply(self, images: Tensor, params: Window) -> Tensor:
+        """One axis and then the other, each rounded, as in Pillow."""
+        down, across = batch_taps(params.fields, 0), batch_taps(params.fields, 1)
+        source, early = images, params.fields[:, 0, EARLY] != 0
+        images = _resample(_resample(source, 3, *across), 2, *down)
+        if early.any():
+            rows_first = _resample(_resample(source, 2, *down), 3, *across)
+            images = torch.where(upload(early, images.device).view(-1, 1, 1, 1), rows_first, images)
+        real = across[0] >= 0, down[0] >= 0
+        if real[0].all() and real[1].all():
+            return images
+        columns, rows = (upload(mask, images.device) for mask in real)
+        fill = upload(np.array(self.fill), images.device, images.dtype)
+        return torch.where(rows[:, None, :, None] & columns[:, None, None, :], images, fill.view(-1, 1, 1))
+
+
+def _resample(images: Tensor, dim: int, firsts: I64, weights: I32) -> Tensor:
+    extent, count = images.shape[dim], weights.shape[2]
+    if count == 1 and firsts.shape[1] == extent and (firsts == np.arange(extent)).all():
+        return images
+    along = (len(firsts), 1, -1, 1) if dim == 2 else (len(firsts), 1, 1, -1)
+    shape = [firsts.shape[1] if axis == dim else size for axis, size in enumerate(images.shape)]
+    sources = upload(np.clip(firsts + np.arange(count)[:, None, None], 0, extent - 1), images.device)
+    picked = (images.gather(dim, source.view(along).expand(shape)) for source in sources)
+    if count == 1:
+        return next(picked)
+    floating = images.is_floating_point()
+    total = torch.zeros(shape, dtype=torch.float32 if floating else torch.int32, device=images.device)
+    for pixels, weight in zip(picked, upload(np.moveaxis(weights, 2, 0), images.device), strict=True):
+        total += pixels.to(total.dtype) * weight.view(along)
+    if floating:
+        return total.mul_(2.0**-WEIGHT_BITS).to(images.dtype)
+    return total.add_(1 << WEIGHT_BITS - 1).bitwise_right_shift_(WEIGHT_BITS).clamp_(0, 255).to(torch.uint8)
+
+
+def _pair(size: Any) -> Size:
+    sides = [size] if isinstance(size, int) else list(size)
+    return int(sides[0]), int(sides[-1])
+
+
+def _method(transform: Any, kind: Kind) -> Filter | None:
+    mode = transform.interpolation
+    name = {0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, getattr(mode, "value", mode))
+    if name in ("nearest", "nearest-exact"):
+        return Filter.NEAREST if kind is Kind.PIL else None  # Tensors break ties otherwise.
+    if kind is not Kind.PIL and transform.antialias is not True:
+        return None
+    if name == "bicubic" and kind is Kind.UINT8 and not isinstance(transform, v2.Transform):
+        return None  # v1 goes through floats, and so does not clip between the passes.
+    return {"bilinear": Filter.BILINEAR, "bicubic": Filter.BICUBIC}.get(name)
+
+
+def _border(transform: Any, sides: list[int]) -> Border | None:
+    """`sides` is left, top, right, bottom, or torchvision's shorter forms of that."""
+    left, top, right, bottom = sides * (4 // len(sides))
+    fill = transform.fill
+    fill = tuple(fill) if isinstance(fill, (tuple, list)) else (0 if fill is None else fill,)
+    if min(sides) < 0 or len(fill) not in (1, 3) or not all(isinstance(value, Real) for value in fill):
+        return None
+    return Border((top, left), (bottom, right), Padding[transform.padding_mode.upper()], tuple(map(float, fill)))
+
+
+def _sides(padding: Any) -> list[int]:
+    return [int(side) for side in np.atleast_1d(padding or 0)]
+
+
+def _pad(transform: Any, kind: Kind) -> Move | None:
+    border = _border(transform, _sides(transform.padding))
+    return PadAndCrop(border=border) if border else None
+
+
+def _random_crop(transform: Any, kind: Kind) -> Move | None:
+    sides, size = _sides(transform.padding), _pair(transform.size)
+    if not any(sides) and not transform.pad_if_needed:
+        return PadAndCrop(size=size)
+    if isinstance(transform, v2.RandomCrop):  # It stores left, right, top, bottom.
+        sides = [sides[0], sides[2], sides[1], sides[3]] if len(sides) == 4 else sides
+    elif any(sides) and transform.pad_if_needed and transform.padding_mode in ("reflect", "symmetric"):
+        return None  # It mirrors what it has already mirrored.
+    border = _border(transform, sides)
+    return PadAndCrop(transform.pad_if_needed, size=size, border=border) if border else None
+
+
+def _resize(transform: Any, kind: Kind) -> Move | None:
+    method, size, longest = _method(transform, kind), transform.size, transform.max_size
+    if method is None or size is None:
+        return None
+    if isinstance(size, int) or len(size) == 1:
+        shorter = _pair(size)[0]
+        return Resize(shorter, longest, method=method, kind=kind) if longest is None or longest > shorter else None
+    return Resize(size=_pair(size), method=method, kind=kind) if longest is None else None
+
+
+def _random_resized_crop(transform: Any, kind: Kind) -> Move | None:
+    method = _method(transform, kind)
+    if method is None:
+        return None
+    return RandomResizedCrop(
+        tuple(transform.scale), tuple(transform.ratio), size=_pair(transform.size), method=method, kind=kind
+    )
+
+
+_BY_NAME: dict[str, Callable[[Any, Kind], Move | None]] = {
+    "RandomHorizontalFlip": lambda transform, _: Flip(1, transform.p),
+    "RandomVerticalFlip": lambda transform, _: Flip(0, transform.p),
+    "CenterCrop": lambda transform, _: CenterCrop(size=_pair(transform.size), border=Border()),
+    "Pad": _pad,
+    "RandomCrop": _random_crop,
+    "Resize": _resize,
+    "RandomResizedCrop": _random_resized_crop,
+}
+_MOVES = {getattr(module, name): make for name, make in _BY_NAME.items() for module in (v1, v2)}
+
+
+def move_of(transform: object, kind: Kind) -> Move | None:
+    """None for any other transform, and for arguments that a window cannot express."""
+    make = _MOVES.get(type(transform))
+    return make(transform, kind) if make else None
+
+
+def frame_op(transform: object, kind: Kind) -> Frame | None:
+    move = move_of(transform, kind)
+    return Frame((move,)) if move else None

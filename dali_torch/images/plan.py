@@ -1,0 +1,137 @@
+"""Splitting a user's transform in three: what the decoder does, what runs per sample, and what runs on the batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from dali_torch.batch.op import Op
+from dali_torch.batch.per_sample import Transform
+from dali_torch.images.ops.colour import Grayscale
+from dali_torch.images.ops.containers import Chain, Choice
+from dali_torch.images.ops.filters import Blur
+from dali_torch.images.ops.geometry import Frame, Size, frame_op
+from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.tone import Tone, tone_of
+from dali_torch.images.torchvision import batched
+
+# On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
+_SMALL = 64 * 64
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a transform receives. Once an unknown transform has run, this is a guess that is checked on each sample."""
+
+    kind: Kind
+    channels: int
+    size: Size | None  # If it is the same for all pictures.
+    dtype: torch.dtype = torch.uint8
+
+    def after(self, op: Op | None) -> Form:
+        if op is None:
+            return replace(self, size=None)
+        if isinstance(op, Tone):
+            return replace(self, kind=Kind.FLOAT if op.dtype.is_floating_point else Kind.UINT8, dtype=op.dtype)
+        if isinstance(op, Frame):
+            return replace(self, size=op.size_after(self.size))
+        return replace(self, channels=op.channels) if isinstance(op, Grayscale) and op.channels else self
+
+
+@dataclass(frozen=True)
+class Plan:
+    frame: Frame  # Rendered by the decoder.
+    each: tuple[Transform, ...]  # Run as they are, on one sample at a time, starting from a PIL image.
+    form: Form  # Of what `ops` receive.
+    ops: tuple[Op, ...]
+    rest: tuple[Transform, ...]  # What `ops` stand for. They run per sample where `form` turns out to be wrong.
+    summary: str
+
+
+def _steps(transform: Any) -> list[Transform]:
+    if transform is None or type(transform) is torch.nn.Identity:
+        return []
+    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential):
+        parts = transform if type(transform) is torch.nn.Sequential else transform.transforms
+        return [step for part in parts for step in _steps(part)]
+    return [transform]
+
+
+def _op(step: Transform, form: Form) -> Op | None:
+    frame = frame_op(step, form.kind)
+    if frame and len(frame.fill) > form.channels:
+        return None  # torchvision has an error for that.
+    return frame or tone_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
+
+
+def _blurs(op: Op | None) -> bool:
+    """torchvision's blur is not separable, which makes it slower than ours on any device."""
+    return any(map(_blurs, op.ops)) if isinstance(op, (Chain, Choice)) else isinstance(op, Blur)
+
+
+def _joined(ops: list[Op]) -> tuple[Op, ...]:
+    """Neighbouring frames become one, as do neighbouring tones."""
+    joined: list[Op] = []
+    for op in ops:
+        last = joined[-1] if joined else None
+        both: Op | None = None
+        if isinstance(op, Tone) and isinstance(last, Tone):
+            both = last.then(op)
+        elif isinstance(op, Frame) and isinstance(last, Frame):
+            both = last.then(op.moves[0])
+        joined[len(joined) - (both is not None) :] = [both or op]
+    return tuple(op for op in joined if op != Tone(torch.uint8))
+
+
+def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> Plan:
+    """`size` is that of all source pictures, if it is known."""
+    steps = _steps(transform)
+    forms, ops = [Form(Kind.PIL, channels, size)], []
+    for step in steps:
+        ops.append(_op(step, forms[-1]))
+        forms.append(forms[-1].after(ops[-1]))
+
+    # A conversion to a uint8 tensor changes no pixel, so the decoder may take the moves that follow it.
+    frame, fused, others = Frame(), [], list(range(len(steps)))
+    for number, op in enumerate(ops):
+        if isinstance(op, Frame) and (longer := frame.then(op.moves[0])):
+            frame = longer
+            fused.append(others.pop(others.index(number)))
+        elif op != Tone(torch.uint8):
+            break
+
+    blur = next((number for number, op in enumerate(ops) if _blurs(op)), len(ops))
+
+    def needs_each(number: int) -> bool:
+        op, form = ops[number], forms[number]
+        if isinstance(op, Frame) and not op.keeps_size and form.size is None:
+            return True
+        large = form.size is None or form.size[0] * form.size[1] > _SMALL
+        quicker = on_host and large and form.kind is Kind.PIL and not isinstance(op, Tone) and number < blur
+        return op is None or quicker
+
+    split = max((place + 1 for place, number in enumerate(others) if needs_each(number)), default=0)
+    each, rest = others[:split], others[split:]
+    form = forms[each[-1] + 1] if each else replace(forms[0], size=frame.size_after(size))
+    parts = {"decoder": fused, "per sample": each, "batched": rest}
+    names = {part: ", ".join(_name(steps[number]) for number in numbers) for part, numbers in parts.items() if numbers}
+    return Plan(
+        frame,
+        tuple(steps[number] for number in each),
+        form,
+        _joined([op for number in rest if (op := ops[number]) is not None]),
+        tuple(steps[number] for number in rest),
+        " | ".join(f"{part}: {text}" for part, text in names.items()) or "no transform",
+    )
+
+
+def as_it_is(transform: Any, channels: int) -> Plan:
+    return Plan(Frame(), () if transform is None else (transform,), Form(Kind.PIL, channels, None), (), (), "")
+
+
+def _name(step: Transform) -> str:
+    return getattr(step, "__name__", type(step).__name__)

@@ -1,0 +1,244 @@
+"""A window of a picture, written into a batch on the CPU.
+
+`Frame.apply` gives the same pixels with torch operations, for any device. These kernels stand beside it because they
+take pictures of unequal size, and are many times faster on the CPU (see docs/architecture.md).
+
+Between the steps a picture is packed: four bytes a pixel, channel 0 first, with the spare bytes undefined.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_torch.images.window import (
+    EARLY,
+    FLIP,
+    SIZE,
+    SPAN,
+    START,
+    WEIGHT_BITS,
+    blends,
+    one_axis,
+    pick,
+    tap_count,
+    taps,
+)
+from dali_torch.native.jit import F32, I32, I64, U8, U32, borrowed, inline, kernel, load_le32, prefetch
+from dali_torch.native.vector import (
+    LANES,
+    add_pairs,
+    aligned,
+    load_bytes,
+    load_ints,
+    pack_rgb,
+    splat,
+    store_bytes,
+    stream_channel,
+    to_level,
+)
+
+# A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
+TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
+
+
+@inline
+def _inside(index: int, origin: int, extent: int) -> int:
+    return min(max(index - origin, 0), extent - 1)
+
+
+@kernel
+def _pack(source: U8, count: int, pixel_bytes: int, spare: int) -> U8:
+    packed = np.zeros(4 * count + spare, np.uint8)
+    for pixel in range(count):
+        for channel in range(pixel_bytes):
+            packed[4 * pixel + channel] = source[pixel * pixel_bytes + channel]
+    return packed
+
+
+@inline
+def _rounded(total: Any) -> Any:
+    return to_level(total + (1 << WEIGHT_BITS - 1) >> WEIGHT_BITS)
+
+
+@inline
+def _blend_row(source: U8, row: int, starts: I64, weights: I32, groups: int, out: U8, at: int) -> None:
+    """Each output pixel takes its taps four at a time, in `groups` vectors. Four output pixels go together."""
+    for pixel in range(0, len(starts), 4):
+        a = b = c = d = splat(np.int32(0))
+        for step in range(0, groups * LANES, LANES):
+            data, weight = row + step, pixel * groups * LANES + 4 * step
+            a = a + load_bytes(source, data + starts[np.uint64(pixel)]) * load_ints(weights, weight)
+            b = b + load_bytes(source, data + starts[np.uint64(pixel + 1)]) * load_ints(weights, weight + LANES)
+            c = c + load_bytes(source, data + starts[np.uint64(pixel + 2)]) * load_ints(weights, weight + 2 * LANES)
+            d = d + load_bytes(source, data + starts[np.uint64(pixel + 3)]) * load_ints(weights, weight + 3 * LANES)
+        store_bytes(out, at + 4 * pixel, _rounded(add_pairs(add_pairs(a, b), add_pairs(c, d))))
+
+
+@kernel
+def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
+    """Columns first and then rows, each rounded, as in Pillow."""
+    height, width, groups = len(rows), len(columns), -(-tap_count(window[1]) // 4)
+    row_weights = np.empty((height, tap_count(window[0])), np.int32)
+    column_weights = np.empty((width, 4 * groups), np.int32)
+    taps(window[0], rows, row_weights)
+    taps(window[1], columns, column_weights)
+    count = layout[HEIGHT] * layout[WIDTH]
+    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + LANES * groups:
+        source = _pack(source, count, layout[PIXEL_BYTES], LANES * groups)
+
+    starts = np.zeros(-(-width // 4) * 4, np.int64)
+    spread = aligned(len(starts) * groups * LANES)
+    for pixel in range(width):
+        starts[pixel] = 4 * _inside(columns[pixel], layout[LEFT], layout[WIDTH])
+        for tap in range(4 * groups):
+            at = ((pixel // 4 * groups + tap // 4) * 4 + pixel % 4) * LANES + tap % 4 * 4
+            spread[at] = spread[at + 1] = spread[at + 2] = column_weights[pixel, tap]
+
+    low, high = layout[HEIGHT] - 1, 0
+    for row in rows:
+        if row >= 0:
+            low = min(low, _inside(row, layout[TOP], layout[HEIGHT]))
+            high = max(high, _inside(row + row_weights.shape[1] - 1, layout[TOP], layout[HEIGHT]))
+    high, pitch = max(low, high), 4 * len(starts)
+    narrow = np.empty((high - low + 1) * pitch, np.uint8)
+    for row in range(low, high + 1):
+        if groups == 1:  # The usual case, as a constant, so that the inner loop compiles away.
+            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, 1, narrow, (row - low) * pitch)
+        else:
+            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, groups, narrow, (row - low) * pitch)
+
+    out, lines = pixels.view(np.uint8), np.empty(row_weights.shape[1], np.int64)
+    for row in range(height):
+        for tap in range(len(lines)):
+            lines[tap] = _inside(rows[row] + tap, layout[TOP] + low, high - low + 1) * pitch
+        for at in range(0, pitch, LANES):
+            total = splat(np.int32(0))
+            for tap in range(len(lines)):
+                total = total + load_bytes(narrow, lines[tap] + at) * row_weights[row, tap]
+            store_bytes(out, 4 * row * width + at, _rounded(total))  # May run into the next row, written later.
+
+
+@kernel
+def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts: I64, pixels: U32) -> None:
+    pick(window[0], rows)
+    pick(window[1], columns)
+    count, pixel_bytes = layout[HEIGHT] * layout[WIDTH], layout[PIXEL_BYTES]
+    if len(source) < (count - 1) * pixel_bytes + 4:
+        source, pixel_bytes = _pack(source, count, pixel_bytes, 0), 4
+    for pixel in range(len(columns)):
+        starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
+    # Pixels [first, last) are neighbours in an RGB source, as all but the padding are in a crop. They go 16 at a time.
+    width = len(starts)
+    first = last = width // 2
+    step = -3 if window[1, FLIP] else 3
+    while first > 0 and columns[first - 1] >= 0 and starts[first] - starts[first - 1] == step:
+        first -= 1
+    while last < width and columns[last] >= 0 and starts[last] == starts[first] + (last - first) * step:
+        last += 1
+    if pixel_bytes != 3 or last - first < LANES:
+        first = last = 0
+    before = after = False  # Whether there is anything but constant padding to either side.
+    for pixel in range(width):
+        before |= columns[pixel] >= 0 and pixel < first
+        after |= columns[pixel] >= 0 and pixel >= last
+    for row in range(len(rows)):
+        line = _inside(rows[row], layout[TOP], layout[HEIGHT]) * layout[WIDTH] * pixel_bytes
+        for block in range(first, last, LANES):
+            pixel = min(block, last - LANES)
+            lowest = starts[np.uint64(pixel + LANES - 1 if step < 0 else pixel)]
+            pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
+        for pixel in range(first if before else 0):
+            pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[pixel])
+        for pixel in range(last, width if after else 0):
+            pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[np.uint64(pixel)])
+
+
+@kernel
+def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
+    """The packed pixels of one picture's window. `fill` is a packed pixel."""
+    return _render(source, layout, window, fill, *_workspace(window))
+
+
+@kernel
+def _workspace(window: I64) -> tuple[I64, U32]:
+    height, width = window[0, SIZE], window[1, SIZE]
+    return np.empty(height + 2 * width, np.int64), np.empty(height * width + 4, np.uint32)
+
+
+@kernel
+def _render(source: U8, layout: I64, window: I64, fill: int, indexes: I64, pixels: U32) -> U32:
+    height, width = window[0, SIZE], window[1, SIZE]
+    rows, columns = indexes[:height], indexes[height : height + width]
+    if window[0, EARLY]:
+        left, span = window[1, START], window[1, SPAN]
+        short = np.empty(height * span + LANES + tap_count(window[1]), np.uint32)
+        _resize(source, layout, one_axis(window, 0, left, span), rows, np.empty(span, np.int64), short)
+        layout = np.array([0, left, height, span, 4])
+        _resize(short.view(np.uint8), layout, one_axis(window, 1, 0, height), np.empty_like(rows), columns, pixels)
+    elif blends(window[0]) or blends(window[1]):
+        _resize(source, layout, window, rows, columns, pixels)
+    else:
+        _copy(source, layout, window, rows, columns, indexes[height + width :], pixels)
+    for row in range(height):
+        for pixel in range(width if rows[row] < 0 else 0):
+            pixels[np.uint64(row * width + pixel)] = fill
+    for pixel in range(width):
+        for row in range(height if columns[pixel] < 0 else 0):
+            pixels[np.uint64(row * width + pixel)] = fill
+    return pixels[: height * width]
+
+
+@inline
+def _value(pixel: Any, channel: int, scale: Any, shift: Any) -> Any:
+    return np.float32(np.int32(np.uint32(pixel >> np.uint32(8 * channel)) & np.uint32(0xFF))) * scale + shift
+
+
+@kernel
+def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> None:
+    """Write `value * tone[0, channel] + tone[1, channel]` for each channel of each pixel into flat uint8 or float32."""
+    if channels_last and tone.shape[1] == 3:
+        red, green, blue = (tone[0, 0], tone[1, 0]), (tone[0, 1], tone[1, 1]), (tone[0, 2], tone[1, 2])
+        for at in range(len(pixels)):
+            pixel = pixels[at]
+            out[np.uint64(3 * at)] = _value(pixel, 0, red[0], red[1])
+            out[np.uint64(3 * at + 1)] = _value(pixel, 1, green[0], green[1])
+            out[np.uint64(3 * at + 2)] = _value(pixel, 2, blue[0], blue[1])
+        return
+    for channel in range(tone.shape[1]):
+        plane, scale, shift = out[channel * len(pixels) :], tone[0, channel], tone[1, channel]
+        # A batch of float pictures outgrows the caches, and plain stores would first read each line of it.
+        # Taking the GIL back is the fence that these stores need.
+        streamed = 0
+        if out.itemsize == 4 and len(pixels) >= 1024 and plane.ctypes.data % (4 * LANES) == 0:
+            streamed = len(pixels) // LANES * LANES
+            for at in range(0, streamed, LANES):
+                stream_channel(plane, pixels, at, np.int32(channel), scale, shift)
+        for at in range(streamed, len(pixels)):
+            plane[np.uint64(at)] = _value(pixels[np.uint64(at)], channel, scale, shift)
+
+
+def render_all(
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any]
+) -> None:
+    """`render` and `unpack`, for pictures `ids` of an array of equal pictures, and windows of one size."""
+    _render_all(source, layout, ids, windows, fill, tone, channels_last, out, *_workspace(windows[0]))
+
+
+@kernel
+def _render_all(
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any],
+    indexes: I64, work: U32,
+) -> None:  # fmt: skip
+    # Counting a reference is atomic, and so would wait for the last picture's streamed stores.
+    source, layout, windows, tone = borrowed(source), borrowed(layout), borrowed(windows), borrowed(tone)
+    out, indexes, work = borrowed(out), borrowed(indexes), borrowed(work)
+    picture_bytes = layout[HEIGHT] * layout[WIDTH] * layout[PIXEL_BYTES]
+    for row in range(len(ids)):
+        following = np.int64(source.ctypes.data) + ids[min(row + 1, len(ids) - 1)] * picture_bytes
+        for line in range(following, following + min(picture_bytes, 4096), 64):
+            prefetch(line)
+        pixels = _render(source[ids[row] * picture_bytes :], layout, windows[row], fill, indexes, work)
+        unpack(pixels, tone, channels_last, out[row])

@@ -1,0 +1,202 @@
+"""Where each output pixel of a picture comes from, after any crops and flips, one resize and one pad."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+import numpy as np
+import PIL.Image
+from numpy.typing import ArrayLike
+
+from dali_torch.native.jit import I32, I64, inline, kernel
+
+
+class Filter(IntEnum):
+    NEAREST = 0
+    BILINEAR = 1
+    BICUBIC = 2
+
+
+class Padding(IntEnum):
+    CONSTANT = 0
+    EDGE = 1
+    REFLECT = 2
+    SYMMETRIC = 3
+
+
+# The fields of one axis. Source pixels [START, START + SPAN) are resized to FULL pixels. Of those, the KEPT from
+# KEPT_START are real, and padding surrounds them. The output is the SIZE pixels from OFFSET, reversed if FLIP.
+# Columns are resized before rows, unless the rows have EARLY set.
+START, SPAN, FULL, KEPT_START, KEPT, OFFSET, SIZE, FLIP, FILTER, PADDING, EARLY = range(11)
+
+# Weights are in fixed point, with as many bits as Pillow's. That makes the pixels equal, ties included.
+WEIGHT_BITS = 22
+
+
+@cache
+def _pillow_chooses_an_order() -> bool:
+    """Newer releases resize the rows first where they shrink much more than the columns."""
+    image = PIL.Image.frombytes("L", (8, 32), bytes(255 * (at * at % 7 < 2) for at in range(256)))
+    return image.resize((13, 20)).tobytes() != image.resize((13, 32)).resize((13, 20)).tobytes()
+
+
+@dataclass(frozen=True)
+class Window:
+    """`fields[picture, axis, field]`, rows first. Methods work in place and take `[pictures, 2]` or `[2]` values."""
+
+    fields: I64
+
+    @staticmethod
+    def whole(sizes: I64) -> Window:
+        fields = np.zeros((len(sizes), 2, EARLY + 1), np.int64)
+        for field in (SPAN, FULL, KEPT, SIZE):
+            fields[..., field] = sizes
+        return Window(fields)
+
+    @property
+    def sizes(self) -> I64:
+        return self.fields[..., SIZE]
+
+    def crop(self, start: ArrayLike, size: ArrayLike) -> None:
+        fields = self.fields
+        fields[..., OFFSET] += np.where(fields[..., FLIP], self.sizes - start - size, start)  # type: ignore[operator]
+        fields[..., SIZE] = size
+
+    def pad(self, before: I64, after: I64, padding: Padding) -> None:
+        """At most once."""
+        fields = self.fields
+        fields[..., KEPT_START], fields[..., KEPT], fields[..., PADDING] = fields[..., OFFSET], self.sizes, padding
+        self.crop(-before, self.sizes + before + after)
+
+    def resize(self, size: ArrayLike, method: Filter, as_pillow: bool = False) -> None:
+        """At most once, and not after a pad."""
+        fields = self.fields
+        fields[..., START], fields[..., SPAN] = fields[..., OFFSET], self.sizes
+        fields[..., OFFSET], fields[..., FILTER] = 0, method
+        for field in (FULL, KEPT, SIZE):
+            fields[..., field] = size
+        # Bicubic overshoot is clipped between the passes, so their order shows. In bilinear it moves one level at most.
+        if as_pillow and method is Filter.BICUBIC and _pillow_chooses_an_order():
+            lost = fields[..., SPAN] - fields[..., FULL]
+            fields[:, 0, EARLY] = lost[:, 0] > np.maximum(2 * lost[:, 1], 0)
+
+    def boxes(self) -> I64:
+        """For each picture, the (top, left, bottom, right) that holds every source pixel in use."""
+        start, span, full, kept_start, kept, offset, size, _, method, padding, _ = np.moveaxis(self.fields, 2, 0)
+        first = np.where(padding, kept_start, np.clip(offset, kept_start, kept_start + kept - 1))
+        last = np.where(padding, kept_start + kept, np.clip(offset + size, first + 1, kept_start + kept))
+        scale = span / full
+        reach = np.where(span == full, 0, method * np.maximum(scale, 1) + 1)
+        low = np.maximum(np.floor(first * scale - reach), 0)
+        high = np.minimum(np.ceil(last * scale + reach), span)
+        return np.concatenate([start + low, start + high], axis=1).astype(np.int64)
+
+
+@inline
+def _resized_indexes(axis: I64, base: int, out: I64) -> None:
+    """`base` plus the pixel of the resized axis that each output pixel shows, or -1 for constant padding."""
+    kept, padding, step = axis[KEPT], axis[PADDING], -1 if axis[FLIP] else 1
+    first = axis[OFFSET] + (axis[SIZE] - 1) * axis[FLIP] - axis[KEPT_START]
+    base += axis[KEPT_START]
+    for pixel in range(len(out)):
+        at = first + step * pixel
+        out[pixel] = base + at if (at >= 0) & (at < kept) else -1
+    repeat_edge = 1 if padding == Padding.SYMMETRIC else 0
+    period = 2 * (kept - 1 + repeat_edge)
+    for pixel in range(0 if padding == Padding.CONSTANT else len(out)):
+        if out[pixel] < 0:
+            at = first + step * pixel
+            at = min(max(at, 0), kept - 1) if padding == Padding.EDGE or kept == 1 else at % period
+            out[pixel] = base + (at if at < kept else period - repeat_edge - at)
+
+
+@inline
+def blends(axis: I64) -> bool:
+    return axis[FILTER] != Filter.NEAREST and axis[SPAN] != axis[FULL]
+
+
+@kernel
+def one_axis(window: I64, axis: int, start: int, count: int) -> I64:
+    """A picture's window along `axis` alone. Along the other it shows `count` pixels from `start`, as they are."""
+    alone = window.copy()
+    other = alone[1 - axis]
+    other[:] = 0
+    other[START] = start
+    other[SPAN] = other[FULL] = other[KEPT] = other[SIZE] = count
+    return alone
+
+
+@inline
+def tap_count(axis: I64) -> int:
+    return min(int(np.ceil(2 * axis[FILTER] * max(axis[SPAN] / axis[FULL], 1))), axis[SPAN]) if blends(axis) else 1
+
+
+@inline
+def _weight(method: int, distance: float) -> float:
+    if method == Filter.BILINEAR:
+        return max(1 - distance, 0.0)
+    if distance < 1:
+        return (1.5 * distance - 2.5) * distance * distance + 1
+    return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2 if distance < 2 else 0.0
+
+
+@kernel
+def pick(axis: I64, sources: I64) -> None:
+    """For an axis that does not blend, the source pixel of each output pixel; -1 for constant padding."""
+    _resized_indexes(axis, axis[START], sources)
+    if axis[SPAN] != axis[FULL]:
+        # Pillow adds the scale up pixel by pixel, and its rounding decides the ties.
+        scale, nearest = axis[SPAN] / axis[FULL], np.empty(axis[KEPT_START] + axis[KEPT], np.int64)
+        centre = scale / 2
+        for at in range(len(nearest)):
+            nearest[at], centre = axis[START] + min(int(centre), axis[SPAN] - 1), centre + scale
+        for pixel in range(len(sources)):
+            if sources[pixel] >= 0:
+                sources[pixel] = nearest[sources[pixel] - axis[START]]
+
+
+@kernel
+def taps(axis: I64, firsts: I64, weights: I32) -> None:
+    """Pillow's antialiasing filter: output pixel `i` is the sum of `weights[i, k] * source[firsts[i] + k]`.
+
+    `weights` has at least `tap_count` columns. Constant padding has a first of -1 and no weight.
+    """
+    weights[:] = 0
+    if not blends(axis):
+        pick(axis, firsts)
+        for pixel in range(len(firsts)):
+            weights[pixel, 0] = (firsts[pixel] >= 0) << WEIGHT_BITS
+        return
+    scale = axis[SPAN] / axis[FULL]
+    shrink, reach = 1 / max(scale, 1), axis[FILTER] * max(scale, 1)
+    exact = np.empty(weights.shape[1])
+    _resized_indexes(axis, 0, firsts)
+    for pixel in range(len(firsts)):
+        at = firsts[pixel]
+        if at < 0:
+            continue
+        centre = (at + 0.5) * scale
+        low = max(int(centre - reach + 0.5), 0)
+        count, total = min(min(int(centre + reach + 0.5), axis[SPAN]) - low, weights.shape[1]), 0.0
+        for tap in range(count):
+            exact[tap] = _weight(axis[FILTER], abs(low + tap - centre + 0.5) * shrink)
+            total += exact[tap]
+        unit = (1 << WEIGHT_BITS) / total
+        for tap in range(count):
+            weights[pixel, tap] = int(exact[tap] * unit + (0.5 if exact[tap] >= 0 else -0.5))
+        firsts[pixel] = axis[START] + low
+
+
+@kernel
+def batch_taps(fields: I64, axis: int) -> tuple[I64, I32]:
+    """`taps` along one axis, for pictures with one output size."""
+    count = 1
+    for picture in range(len(fields)):
+        count = max(count, tap_count(fields[picture, axis]))
+    firsts = np.empty((len(fields), fields[0, axis, SIZE]), np.int64)
+    weights = np.empty((len(fields), firsts.shape[1], count), np.int32)
+    for picture in range(len(fields)):
+        taps(fields[picture, axis], firsts[picture], weights[picture])
+    return firsts, weights

@@ -1,0 +1,132 @@
+"""Batch memory that workers write into and the caller reads without a copy.
+
+A slab holds the large columns of one load. Each worker fills some rows, and finds its place without asking: all of
+them allocate the same columns in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dali_torch.batch.columns import describe, map_columns
+from dali_torch.native.jit import U8
+from dali_torch.native.shared import SharedMemory
+
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Stands for a whole column in a slab."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def tensor(self, data: U8) -> Tensor:
+        flat = torch.from_numpy(data).view(self.dtype)
+        if not self.channels_last:
+            return flat.view(self.shape)
+        rows, channels, height, width = self.shape
+        return flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
+
+    def __str__(self) -> str:
+        return describe(self.shape[1:], self.dtype)
+
+
+class Allocator:
+    """Gives a worker its rows, from `first` on, of columns that have `total` rows."""
+
+    def __init__(self, memory: SharedMemory, first: int, total: int) -> None:
+        self._memory, self._first, self._total = memory, first, total
+        self._end = 0
+        self._given: dict[int, tuple[Tensor, Placed]] = {}
+
+    def __call__(
+        self, rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, sparse: bool = False
+    ) -> Tensor:
+        own = slice(self._first, self._first + rows)
+        return self._place((self._total, *shape), dtype, channels_last, own, sparse)
+
+    def _place(
+        self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, rows: slice, sparse: bool = False
+    ) -> Tensor:
+        placed = Placed(self._end, shape, dtype, channels_last)
+        if not placed.size:
+            return torch.empty(shape, dtype=dtype)[rows]
+        self._end += -(-placed.size // _PAGE) * _PAGE
+        tensor = placed.tensor(self._memory.view(placed.offset, placed.size))[rows]
+        if not sparse:
+            self._memory.populate(placed.offset + int(tensor.storage_offset()) * dtype.itemsize, tensor.nbytes)
+        self._given[id(tensor)] = tensor, placed
+        return tensor
+
+    def reset(self) -> None:
+        self._end = 0
+        self._given.clear()
+
+    def adopt(self, leaf: Any) -> Any:
+        """Move a large tensor of any shape into the slab. Only for a worker that has the slab to itself."""
+        if type(leaf) is not Tensor or leaf.layout is not torch.strided or leaf.nbytes < 16 * _PAGE:
+            return leaf
+        return self._place(tuple(leaf.shape), leaf.dtype, False, slice(None)).copy_(leaf.detach())
+
+    def refer(self, batch: Any) -> Any:
+        """The batch with a `Placed` for each tensor in the slab."""
+        if not self._given:
+            return batch
+        return map_columns(lambda leaf: self._given.get(id(leaf), (None, leaf))[1], batch)
+
+
+class Slabs:
+    """Enough slabs for `in_flight` loads, and `lendable` more for batches that the caller holds.
+
+    A slab is used again once every tensor over it has gone. A caller who keeps more batches than can be lent gets
+    copies, so descriptors and shared memory stay bounded.
+    """
+
+    def __init__(self, in_flight: int, lendable: int) -> None:
+        self.memories = [SharedMemory() for _ in range(in_flight + lendable)]
+        self._free = deque(range(len(self.memories)))  # Finalizers append to it from any thread.
+        self._lent: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        self._lendable = lendable
+
+    def take(self) -> int:
+        return self._free.pop()  # The most recently used, whose pages exist already.
+
+    def give_back(self, number: int) -> None:
+        self._free.append(number)
+
+    def lend(self, number: int, batch: Any) -> Any:
+        """The batch with a tensor for each `Placed`. This gives the slab back in due course."""
+        loan, copies = _Loan(), len(self._lent) >= self._lendable
+        weakref.finalize(loan, self._free.append, number).atexit = False
+
+        def tensor(leaf: Any) -> Any:
+            if not isinstance(leaf, Placed):
+                return leaf
+            data = self.memories[number].view(leaf.offset, leaf.size)
+            if copies:
+                return leaf.tensor(data.copy())
+            # A tensor's storage, which all its views share, keeps `data` alive, and `data` keeps the loan.
+            weakref.finalize(data, id, loan).atexit = False
+            self._lent.add(loan)
+            return leaf.tensor(data)
+
+        return map_columns(tensor, batch)
+
+
+class _Loan:
+    pass

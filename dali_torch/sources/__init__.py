@@ -1,0 +1,1 @@
+"""Readers: each turns sample ids into columns, with the pictures still encoded."""

@@ -1,0 +1,123 @@
+"""Which files hold the records, and which index belongs to each."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+
+from dali_torch.errors import DataError
+from dali_torch.sources.tfrecord import tfds
+from dali_torch.storage.errors import NotFound
+from dali_torch.storage.files import File
+from dali_torch.storage.paths import Finder, PathLike, Paths, to_uri
+
+_INDEX_SUFFIXES = (".idx", ".tfindex", ".index")
+_BESIDE_SUFFIXES = (".idx", ".tfindex")
+_SIDE_FILE = re.compile(
+    r"(readme|license|licence|notice|\w+sums|_success|_started_\d+|_committed_\d+|thumbs\.db|desktop\.ini)"
+    r"|.*(\.(json|ya?ml|pbtxt|txt|csv|md|rst|py|sh|log|lock|crc|md5|sha1|sha256)|_\$folder\$)",
+    re.IGNORECASE,
+)
+
+
+def is_data(name: str) -> bool:
+    """Whether a name that a folder or a glob matched may be records. What is in doubt is opened, and so reported."""
+    return not name.lower().endswith(_INDEX_SUFFIXES) and not _SIDE_FILE.fullmatch(name)
+
+
+def find_data(finder: Finder, path: Paths, split: str | None = None) -> list[File]:
+    """The record files of `path`, in order. A TFDS folder gives those of one split."""
+    entries = [path] if isinstance(path, str | bytes | os.PathLike) else list(path)
+    if not entries:
+        raise NotFound("The list of paths is empty. Give a file, a folder or a glob.")
+    return [file for entry in entries for file in _entry_files(finder, entry, split)]
+
+
+def _entry_files(finder: Finder, entry: PathLike, split: str | None) -> list[File]:
+    matched: set[str] = set()
+
+    def keep(name: str) -> bool:
+        matched.add(name)
+        return is_data(name)
+
+    files = finder.find(entry, keep) if split is None else []
+    if split is not None or tfds.INFO in matched:
+        chosen = tfds.split_files(finder, to_uri(entry), split)
+        if chosen is not None:
+            return chosen
+        if split is not None:
+            raise NotFound(f"split= needs a TFDS folder, which holds {tfds.INFO}. Check the path.", to_uri(entry))
+    return files
+
+
+def index_finder(finder: Finder, files: list[File], index_path: Paths | None) -> Callable[[int], File | None]:
+    """A function from a file's position to its index. It may make requests, so that callers can overlap them."""
+    if index_path is None:
+        return lambda place: _beside(finder, files[place])
+    if not isinstance(index_path, str | bytes | os.PathLike):
+        return _by_position(files, _find_indexes(finder, files, index_path), "index_path").__getitem__
+    pattern = to_uri(index_path)
+    if "{name}" in pattern:
+        return lambda place: _by_pattern(finder, files[place], pattern)
+    return _by_name(files, _find_indexes(finder, files, pattern), pattern).__getitem__
+
+
+def _stems(name: str) -> list[str]:
+    """`x.tfrecord` and `x`. An extension with digits numbers a shard, and stays."""
+    return list(dict.fromkeys([name, re.sub(r"(?<=.)\.[A-Za-z]+$", "", name)]))
+
+
+def _first(finder: Finder, uris: list[str]) -> File | None:
+    return next(filter(None, map(finder.get, uris)), None)
+
+
+def _beside(finder: Finder, file: File) -> File | None:
+    folder = file.uri.removesuffix(file.name)
+    return _first(finder, [folder + stem + suffix for stem in _stems(file.name) for suffix in _BESIDE_SUFFIXES])
+
+
+def _by_pattern(finder: Finder, file: File, pattern: str) -> File:
+    uris = [pattern.replace("{name}", stem) for stem in _stems(file.name)]
+    if index := _first(finder, uris):
+        return index
+    raise NotFound(f"its index {uris[0]} is missing. Check index_path, or leave it out and one is built.", file.uri)
+
+
+def _find_indexes(finder: Finder, files: list[File], index_path: Paths) -> list[File]:
+    """Names with an index's suffix if a folder or a glob has any, else all that is neither data nor a side file."""
+    data = {file.uri for file in files}
+    indexes = []
+    for entry in [index_path] if isinstance(index_path, str | os.PathLike) else index_path:
+        found = finder.find(entry)
+        others = [file for file in found if file.uri not in data]
+        suffixed = [file for file in others if file.name.lower().endswith(_INDEX_SUFFIXES)]
+        indexes += suffixed or [file for file in others if is_data(file.name)] or others or found
+    return indexes
+
+
+def _by_position(files: list[File], indexes: list[File], source: str) -> list[File]:
+    if len(indexes) != len(files):
+        raise DataError(
+            f"There are {len(files)} data files, such as {files[0].uri if files else 'none'}, but {source} gives "
+            f"{len(indexes)} indexes. Give one for each, or a pattern such as 'indexes/{{name}}.idx'."
+        )
+    return indexes
+
+
+def _by_name(files: list[File], indexes: list[File], source: str) -> list[File]:
+    """Pairs by name, so that spare indexes do no harm. Where names repeat or none agree, both lists are in order."""
+    named = {index.name: index for index in indexes}
+
+    def match(file: File) -> File | None:
+        names = (stem + suffix for stem in _stems(file.name) for suffix in (*_INDEX_SUFFIXES, ".txt", ""))
+        return next((named[name] for name in names if name in named), None)
+
+    pairs = {file: index for file in files if (index := match(file))}
+    if not pairs or len(named) < len(indexes) or max(Counter(pairs.values()).values()) > 1:
+        return _by_position(files, indexes, source)
+    for file in files:
+        if file not in pairs:
+            raise NotFound(f"{source} has no index for it, such as {file.name}.idx. Add one.", file.uri)
+    return [pairs[file] for file in files]

@@ -1,1 +1,0 @@
-"""torchvision transforms, planned and run a batch at a time."""

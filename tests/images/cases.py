@@ -1,0 +1,86 @@
+"""Transforms that have a batched form, and pictures to try them on. `CASES` holds (transform, kind) pairs."""
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
+from torchvision.transforms.v2 import functional as F
+
+from dali_torch.images.ops.kind import Kind
+from dali_torch.order.draws import Draws
+
+BILINEAR = InterpolationMode.BILINEAR
+
+
+def _transforms(T, kind):
+    white = 1.0 if kind is Kind.FLOAT else 255
+    colour = (0.1, 0.5, 0.9) if kind is Kind.FLOAT else (20, 128, 230)
+    yield from (
+        T.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        T.ColorJitter(contrast=(0.2, 1.1), hue=(0.1, 0.5)),
+        T.Grayscale(),
+        T.Grayscale(3),
+        T.RandomGrayscale(0.3),
+        T.GaussianBlur((9, 5), (0.3, 2.0)),
+        T.RandomSolarize(white / 2, p=0.7),
+        T.RandomInvert(0.3),
+        T.RandomAutocontrast(0.7),
+        T.RandomAdjustSharpness(2.5, p=0.7),
+        T.RandomRotation((-10, 50)),
+        T.RandomRotation(30, BILINEAR, center=(3, 8), fill=colour),
+        T.RandomAffine((0, 20), (0.1, 0.3), (0.7, 1.1), (0, 25, -15, 0), fill=colour),
+        T.RandomAffine(0, shear=20, interpolation=BILINEAR, center=(0, 4)),
+        T.RandomApply([T.ColorJitter(0.5), T.RandomVerticalFlip(), T.RandomInvert()], p=0.7),
+        T.RandomChoice(
+            [T.Grayscale(3), T.Compose([T.RandomInvert(), T.RandomRotation(20)]), T.RandomHorizontalFlip(1)],
+            p=[1, 5, 2],
+        ),
+    )
+    if T is v2 or kind is not Kind.PIL:
+        yield T.RandomErasing(0.8, value=colour)
+        yield T.RandomErasing(1, scale=(0.3, 0.9), ratio=(0.8, 4), value="random")
+    if T is v2 or kind is not Kind.FLOAT:
+        yield from (
+            T.RandomPosterize(3, p=0.7),
+            T.RandomEqualize(0.7),
+            T.AutoAugment(AutoAugmentPolicy.CIFAR10),
+            T.RandAugment(3, 20, interpolation=BILINEAR, fill=colour),
+            T.TrivialAugmentWide(),
+        )
+
+
+CASES = [(transform, kind) for T in (v1, v2) for kind in Kind for transform in _transforms(T, kind)]
+
+
+def name_of(value):
+    """A test id for a transform or a kind."""
+    if isinstance(value, Kind):
+        return value.name
+    return f"{'v2' if isinstance(value, v2.Transform) else 'v1'}.{type(value).__name__}"
+
+
+def pictures(kind, count, channels=3, height=21, width=30):
+    """Seeded colour gradients with noise. They reach neither black nor white, so every adjustment shows."""
+    generator = torch.Generator().manual_seed(0)
+    coarse = torch.rand(count, channels, 3, 3, generator=generator)
+    smooth = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear")
+    levels = (10 + 170 * smooth + 60 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)
+    return levels / 255 if kind is Kind.FLOAT else levels
+
+
+def draws_for(count, key=1):
+    return Draws.at(key, np.arange(count))
+
+
+def per_sample(function, image, kind):
+    """What a function of torchvision's makes of one picture, given to it as the user's Compose would."""
+    return F.pil_to_tensor(function(F.to_pil_image(image))) if kind is Kind.PIL else function(image.clone())
+
+
+def distance(ours, theirs, slack):
+    """The Kolmogorov-Smirnov statistic, where values within `slack` count as equal."""
+    ours, theirs = np.sort(ours), np.sort(theirs)
+    return max(
+        (np.searchsorted(a, a, "right") / len(a) - np.searchsorted(b, a + slack, "right") / len(b)).max()
+        for a, b in ((ours, theirs), (theirs, ours))
+    )
