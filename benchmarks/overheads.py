@@ -37,7 +37,7 @@ from dali_torch.formats.jpeg.header import read_header
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.images.decode import Decoded, Encoded
 from dali_torch.images.ops.geometry import Frame
-from dali_torch.images.ops.tone import UNCHANGED
+from dali_torch.images.ops.rescale import UNCHANGED
 from dali_torch.images.plan import plan
 from dali_torch.images.render import render, render_all, unpack
 from dali_torch.order.draws import Draws

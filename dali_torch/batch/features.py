@@ -54,7 +54,7 @@ class Keyed(Feature):
 
 
 @dataclass(frozen=True, repr=False)
-class Listed(Keyed):
+class ValueList(Keyed):
     """A feature that is stored as a list of values.
 
     `shape` is that of one record, or with `sequence=True` of one step. `None` as its first extent allows any length,
@@ -87,7 +87,7 @@ class Listed(Keyed):
 
 
 @dataclass(frozen=True, repr=False)
-class Int64(Listed):
+class Int64(ValueList):
     """An int64 tensor `[B, *shape]`, or a `Ragged`. `offset` is added to stored values, and not to the default."""
 
     offset: int = 0
@@ -105,7 +105,7 @@ class Int64(Listed):
 
 
 @dataclass(frozen=True, repr=False)
-class Float32(Listed):
+class Float32(ValueList):
     """A float32 tensor `[B, *shape]`, or a `Ragged`."""
 
     @staticmethod
@@ -114,7 +114,7 @@ class Float32(Listed):
 
 
 @dataclass(frozen=True, repr=False)
-class Bytes(Listed):
+class Bytes(ValueList):
     """A `list[bytes]`, with one more level of lists for each extent of `shape` and for `sequence=True`."""
 
     @staticmethod

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_torch.batch.features import Bytes, Listed
+from dali_torch.batch.features import Bytes, ValueList
 from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.parallel import THREADS, Chunks, in_parallel
 from dali_torch.cli.salvage import Found, salvage
@@ -78,7 +78,7 @@ class _RecordFile:
         self._bounds = [np.zeros(1, np.int64)]
         self._seen, self._broken = 0, ""
         self._whole = True  # Whether every byte so far lies in a record.
-        self._features: list[Listed] | None = None
+        self._features: list[ValueList] | None = None
         self._picture_columns: dict[int, bool] = {}  # Whether each must have a picture.
 
     def read(self, chunks: Iterator[bytes], index: Callable[[], File | None]) -> None:

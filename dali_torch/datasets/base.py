@@ -22,7 +22,7 @@ from dali_torch.order.draws import Draws
 from dali_torch.order.ranks import process_group
 from dali_torch.order.sampling import MAX_SAMPLES, Epoch, Lanes
 from dali_torch.sources.reader import Reader, Replacements, Request
-from dali_torch.storage.readahead import Range, window_records
+from dali_torch.storage.readahead import ByteRange, window_records
 
 
 def snapshot(*values: object) -> bytes:
@@ -110,7 +110,7 @@ class Dataset(IterableDataset[Any]):
     def remote_sizes(self, ids: I64) -> I64:
         return np.zeros_like(ids)
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         return []
 
     def set_epoch(self, epoch: int) -> None:

@@ -25,7 +25,7 @@ from dali_torch.order.draws import hash_of
 from dali_torch.order.sampling import Epoch, Lanes, interleave
 from dali_torch.sources.reader import Reader, Request
 from dali_torch.sources.subset import as_ours
-from dali_torch.storage.readahead import Range
+from dali_torch.storage.readahead import ByteRange
 
 
 class Mix(Dataset):
@@ -116,7 +116,7 @@ class Mix(Dataset):
             sizes[rows] = self.datasets[number].remote_sizes(own)
         return sizes
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         return [part for number, _, own in _by_source(self.bases, ids) for part in self.datasets[number].ranges(own)]
 
     def reader(self, target: Target) -> Reader:

@@ -24,7 +24,7 @@ from dali_torch.sources.records import Records
 from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.local import OpenFiles
 from dali_torch.storage.paths import Paths
-from dali_torch.storage.readahead import Range
+from dali_torch.storage.readahead import ByteRange
 
 if TYPE_CHECKING:
     from dali_torch.images.views import Views
@@ -112,7 +112,7 @@ class TFRecordDataset(Dataset):
     def remote_sizes(self, ids: I64) -> I64:
         return self.records.remote_sizes(ids)
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         return self.records.ranges(ids)
 
     def reader(self, target: Target) -> Reader:

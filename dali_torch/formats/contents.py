@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dali_torch.batch.features import Bytes, Float32, Int64, Listed
+from dali_torch.batch.features import Bytes, Float32, Int64, ValueList
 
-_KINDS: dict[int, type[Listed]] = {1: Bytes, 2: Float32, 3: Int64}
+_KINDS: dict[int, type[ValueList]] = {1: Bytes, 2: Float32, 3: Int64}
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
 
 
@@ -21,7 +21,7 @@ class Malformed(Exception):
 class Stored:
     """One stored list. `kind` is the feature class that reads it, or None if it has no kind."""
 
-    kind: type[Listed] | None = None
+    kind: type[ValueList] | None = None
     count: int = 0
     size: int = 0  # Of all its strings together.
     head: bytes = b""  # How its first string begins.

@@ -15,8 +15,8 @@ from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.filters import Blur
 from dali_torch.images.ops.geometry import Frame, Size, frame_op
-from dali_torch.images.ops.kind import Kind
-from dali_torch.images.ops.tone import Tone, tone_of
+from dali_torch.images.ops.rescale import Rescale, rescale_of
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.torchvision import batched
 
 # On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
@@ -27,7 +27,7 @@ _SMALL = 64 * 64
 class Form:
     """What a transform receives. Once an unknown transform has run, this is a guess that is checked on each sample."""
 
-    kind: Kind
+    kind: SampleType
     channels: int
     size: Size | None  # If it is the same for all pictures.
     dtype: torch.dtype = torch.uint8
@@ -35,8 +35,10 @@ class Form:
     def after(self, op: Op | None) -> Form:
         if op is None:
             return replace(self, size=None)
-        if isinstance(op, Tone):
-            return replace(self, kind=Kind.FLOAT if op.dtype.is_floating_point else Kind.UINT8, dtype=op.dtype)
+        if isinstance(op, Rescale):
+            return replace(
+                self, kind=SampleType.FLOAT if op.dtype.is_floating_point else SampleType.UINT8, dtype=op.dtype
+            )
         if isinstance(op, Frame):
             return replace(self, size=op.size_after(self.size))
         return replace(self, channels=op.channels) if isinstance(op, Grayscale) and op.channels else self
@@ -65,7 +67,7 @@ def _op(step: Transform, form: Form) -> Op | None:
     frame = frame_op(step, form.kind)
     if frame and len(frame.fill) > form.channels:
         return None  # torchvision has an error for that.
-    return frame or tone_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
+    return frame or rescale_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
 
 
 def _blurs(op: Op | None) -> bool:
@@ -79,18 +81,18 @@ def _joined(ops: list[Op]) -> tuple[Op, ...]:
     for op in ops:
         last = joined[-1] if joined else None
         both: Op | None = None
-        if isinstance(op, Tone) and isinstance(last, Tone):
+        if isinstance(op, Rescale) and isinstance(last, Rescale):
             both = last.then(op)
         elif isinstance(op, Frame) and isinstance(last, Frame):
             both = last.then(op.moves[0])
         joined[len(joined) - (both is not None) :] = [both or op]
-    return tuple(op for op in joined if op != Tone(torch.uint8))
+    return tuple(op for op in joined if op != Rescale(torch.uint8))
 
 
 def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> Plan:
     """`size` is that of all source pictures, if it is known."""
     steps = _steps(transform)
-    forms, ops = [Form(Kind.PIL, channels, size)], []
+    forms, ops = [Form(SampleType.PIL, channels, size)], []
     for step in steps:
         ops.append(_op(step, forms[-1]))
         forms.append(forms[-1].after(ops[-1]))
@@ -101,7 +103,7 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
         if isinstance(op, Frame) and (longer := frame.then(op.moves[0])):
             frame = longer
             fused.append(others.pop(others.index(number)))
-        elif op != Tone(torch.uint8):
+        elif op != Rescale(torch.uint8):
             break
 
     blur = next((number for number, op in enumerate(ops) if _blurs(op)), len(ops))
@@ -111,7 +113,7 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
         if isinstance(op, Frame) and not op.keeps_size and form.size is None:
             return True
         large = form.size is None or form.size[0] * form.size[1] > _SMALL
-        quicker = on_host and large and form.kind is Kind.PIL and not isinstance(op, Tone) and number < blur
+        quicker = on_host and large and form.kind is SampleType.PIL and not isinstance(op, Rescale) and number < blur
         return op is None or quicker
 
     split = max((place + 1 for place, number in enumerate(others) if needs_each(number)), default=0)
@@ -130,7 +132,7 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
 
 
 def as_it_is(transform: Any, channels: int) -> Plan:
-    return Plan(Frame(), () if transform is None else (transform,), Form(Kind.PIL, channels, None), (), (), "")
+    return Plan(Frame(), () if transform is None else (transform,), Form(SampleType.PIL, channels, None), (), (), "")
 
 
 def _name(step: Transform) -> str:

@@ -18,8 +18,8 @@ from dali_torch.images.ops.colour import Adjust, Grayscale, Jitter
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.erasing import Erase
 from dali_torch.images.ops.geometry import frame_op
-from dali_torch.images.ops.kind import Kind
 from dali_torch.images.ops.policies import OPERATIONS, Policy, Space, SubPolicies, Uniform, space_of
+from dali_torch.images.ops.sample_type import SampleType
 
 # Whether each supported way to name an interpolation is bilinear. The integers are PIL's.
 _BILINEAR: dict[object, bool] = {
@@ -35,11 +35,11 @@ class _Unsupported(Exception):
 
 @dataclass(frozen=True)
 class _Input:
-    kind: Kind
+    kind: SampleType
     channels: int
 
 
-def batched(transform: object, kind: Kind, channels: int = 3) -> Op | None:
+def batched(transform: object, kind: SampleType, channels: int = 3) -> Op | None:
     """The batched form of a transform that would receive `kind` pictures of `channels` channels, if it has one.
 
     The op keeps height, width and dtype. Only a Grayscale outside any container changes the channels.
@@ -67,7 +67,7 @@ def _is_v2(transform: object) -> bool:
 
 def _require_bytes_in_v1(transform: object, given: _Input) -> None:
     """v1 refuses to posterize or equalize floats."""
-    _require(_is_v2(transform) or given.kind is not Kind.FLOAT)
+    _require(_is_v2(transform) or given.kind is not SampleType.FLOAT)
 
 
 def _numbers(values: Any) -> tuple[float, ...]:
@@ -96,7 +96,7 @@ def _range(values: Any) -> tuple[float, float]:
 def _colour(value: Any, given: _Input) -> tuple[float, ...]:
     colour = _numbers(value)
     _require(len(colour) in (1, given.channels))
-    _require(given.kind is Kind.FLOAT or all(0 <= level <= 255 for level in colour))
+    _require(given.kind is SampleType.FLOAT or all(0 <= level <= 255 for level in colour))
     return colour
 
 
@@ -119,7 +119,7 @@ def _grayscale(transform: Any, given: _Input) -> Op:
     channels = transform.num_output_channels
     _require(channels in (1, 3))
     # v1 never adds channels to a tensor.
-    keeps = channels == 3 and not _is_v2(transform) and given.kind is not Kind.PIL
+    keeps = channels == 3 and not _is_v2(transform) and given.kind is not SampleType.PIL
     return Grayscale(None if keeps else int(channels), given.kind)
 
 
@@ -131,13 +131,13 @@ def _blur(transform: Any, given: _Input) -> Op:
 
 def _solarize(transform: Any, given: _Input) -> Op:
     level = _number(transform.threshold)
-    _require(level >= 0 and (given.kind is Kind.PIL or level <= pixels.white(given.kind)))
+    _require(level >= 0 and (given.kind is SampleType.PIL or level <= pixels.white(given.kind)))
     return _sometimes(Adjust(pixels.solarize, given.kind, float(pixels.threshold(level, given.kind))), transform)
 
 
 def _posterize(transform: Any, given: _Input) -> Op:
     _require_bytes_in_v1(transform, given)
-    fewest = 1 if given.kind is Kind.PIL else 0
+    fewest = 1 if given.kind is SampleType.PIL else 0
     _require(isinstance(transform.bits, int) and fewest <= transform.bits <= 8)
     return _sometimes(Adjust(pixels.posterize, given.kind, transform.bits), transform)
 
@@ -149,7 +149,7 @@ def _equalize(transform: Any, given: _Input) -> Op:
 
 def _sharpness(transform: Any, given: _Input) -> Op:
     factor = _number(transform.sharpness_factor)
-    _require(factor >= 0 or given.kind is Kind.PIL)
+    _require(factor >= 0 or given.kind is SampleType.PIL)
     return _sometimes(Adjust(filters.sharpness, given.kind, factor), transform)
 
 
@@ -185,7 +185,7 @@ def _affine(transform: Any, given: _Input) -> Op:
 
 
 def _erasing(transform: Any, given: _Input) -> Op:
-    _require(_is_v2(transform) or given.kind is not Kind.PIL)
+    _require(_is_v2(transform) or given.kind is not SampleType.PIL)
     ratio = _range(transform.ratio)
     _require(ratio[0] > 0)
     value = None if transform.value in (None, "random") else _colour(transform.value, given)

@@ -22,11 +22,11 @@ from dali_torch.batch.per_sample import Allocate, call, private, stack
 from dali_torch.batch.seeding import borrowed_generators
 from dali_torch.images.decode import Decoded, Encoded, Region, packed
 from dali_torch.images.gpu.decoder import DeviceDecoder
-from dali_torch.images.gpu.packing import LARGEST_OUTPUT, cuts_of
+from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
 from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.geometry import Frame, Size
-from dali_torch.images.ops.kind import Kind
-from dali_torch.images.ops.tone import UNCHANGED, Tone
+from dali_torch.images.ops.rescale import UNCHANGED, Rescale
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.plan import Plan, as_it_is, plan
 from dali_torch.images.render import render, render_all, unpack
 from dali_torch.images.window import Window
@@ -51,10 +51,10 @@ class _View:
         self.out: Tensor | None = None
 
         # On the CPU, a leading tone is applied as the pixels are written, and so costs nothing.
-        first = plan.ops[0] if plan.ops and target.on_host and plan.form.kind is Kind.PIL else None
-        self.tone = first if isinstance(first, Tone) and first.dtype is torch.float32 else UNCHANGED
+        first = plan.ops[0] if plan.ops and target.on_host and plan.form.kind is SampleType.PIL else None
+        self.tone = first if isinstance(first, Rescale) and first.dtype is torch.float32 else UNCHANGED
         self.program = Program(plan.ops[self.tone is not UNCHANGED :])
-        reshapes = any(isinstance(op, (Frame, Tone, Grayscale)) for op in self.program.ops)
+        reshapes = any(isinstance(op, (Frame, Rescale, Grayscale)) for op in self.program.ops)
         self.first_allocate = private if reshapes and target.on_host else allocate
         # Without a transform of the user's or unequal sizes in the way, pixels go straight into the batch.
         self.direct = not plan.each and (target.stacked or plan.form.size is not None)
@@ -97,13 +97,13 @@ class _View:
 
     def _has_form(self, sample: Any) -> bool:
         form = self.plan.form
-        if form.kind is Kind.PIL:
+        if form.kind is SampleType.PIL:
             return isinstance(sample, PIL.Image.Image) and sample.mode == ("RGB" if form.channels == 3 else "L")
         plain = isinstance(sample, Tensor) and type(sample).__name__ in ("Tensor", "Image")
         return plain and sample.dtype == form.dtype and sample.ndim == 3 and len(sample) == form.channels
 
     def _collect(self) -> None:
-        if self.plan.form.kind is not Kind.PIL:
+        if self.plan.form.kind is not SampleType.PIL:
             self.out = stack(self.samples, self.target, self.first_allocate)
             return
         require_equal([describe((len(image.mode), image.height, image.width), torch.uint8) for image in self.samples])
@@ -187,7 +187,7 @@ class Views:
         PIL.Image.new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
         Encoded([np.frombuffer(bytearray(png.getvalue()), np.uint8)], "RGB").region(0, np.array([0, 0, 1, 1]))
         if self._decodes_later:
-            cuts_of(Encoded([encoded], "RGB"), Window.whole(np.ones((1, 2), np.int64)), 0, private)
+            pack_crops(Encoded([encoded], "RGB"), Window.whole(np.ones((1, 2), np.int64)), 0, private)
         for dtype in (np.uint8, np.float32):
             unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
 
@@ -219,7 +219,7 @@ class Views:
         assert own.form.size
         fill = own.frame.packed_fill
         decoder = DeviceDecoder((len(self.mode), *own.form.size), fill, self._target.channels_last)
-        return Unfinished(cuts_of(pictures, window, fill, allocate), draws.keys, Program(own.ops, decoder))
+        return Unfinished(pack_crops(pictures, window, fill, allocate), draws.keys, Program(own.ops, decoder))
 
 
 def _add_each(pictures: Pictures, views: list[_View], seed: Seed | None) -> None:

@@ -14,7 +14,7 @@ from dali_torch.native.jit import I64, U8, Mask, kernel
 from dali_torch.sources.reader import Request
 from dali_torch.sources.tfrecord.shards import Shard
 from dali_torch.storage.local import OpenFiles, ReadFailed, gather, read_buffer
-from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, Range, copy_ranges
+from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, ByteRange, copy_ranges
 from dali_torch.storage.stop import current_stop
 
 _LONGEST_GAP = 256 << 10  # Unwanted bytes between two records that cost less to fetch than another request would.
@@ -84,7 +84,7 @@ class Records:
         shards, _, sizes = self.extents(ids)
         return sizes * self._remote[shards]
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         """None crosses a block. With a cache each is a whole block, since those are the same in every epoch."""
         shards, block_starts, block_ends, offsets, sizes = _runs(
             ids, self.firsts, self.bounds, self._remote, self.block
@@ -98,7 +98,7 @@ class Records:
         for first, last in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(sizes)] if len(sizes) else []):
             start, end = int(block_starts[first]), int(block_ends[last - 1])
             runs = offsets[first:last] - start, sizes[first:last].copy()
-            ranges.append(Range(self.files[shards[first]], start, end - start, *runs, self._cache))
+            ranges.append(ByteRange(self.files[shards[first]], start, end - start, *runs, self._cache))
         return ranges
 
     def read(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
@@ -132,7 +132,7 @@ class Records:
         fetched = np.empty(places[-1], np.uint8)
         with ThreadPoolExecutor(FETCH_THREADS, initializer=current_stop().obey) as pool:
             parts = np.split(fetched, np.cumsum([wanted.size for wanted in ranges[:-1]], dtype=np.int64))
-            list(pool.map(Range.read_into, ranges, parts))
+            list(pool.map(ByteRange.read_into, ranges, parts))
         copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
 
     def warm(self) -> None:

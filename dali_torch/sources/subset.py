@@ -15,7 +15,7 @@ from dali_torch.datasets.base import Dataset
 from dali_torch.native.jit import I64
 from dali_torch.order.sampling import Epoch
 from dali_torch.sources.reader import Reader
-from dali_torch.storage.readahead import Range
+from dali_torch.storage.readahead import ByteRange
 
 
 def as_ours(dataset: object) -> Dataset | None:
@@ -86,7 +86,7 @@ class _Part(Dataset):
     def remote_sizes(self, ids: I64) -> I64:
         return self._whole.remote_sizes(ids)
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         return self._whole.ranges(ids)
 
     def reader(self, target: Target) -> Reader:

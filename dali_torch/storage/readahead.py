@@ -45,7 +45,7 @@ def copy_ranges(source: U8, offsets: I64, sizes: I64, buffer: U8, starts: I64) -
 
 
 @dataclass(frozen=True, eq=False)
-class Range:
+class ByteRange:
     """One request, for `length` bytes from `offset`. Runs of `sizes` bytes, from `starts` within those, are wanted."""
 
     file: File
@@ -74,7 +74,7 @@ class Remote(Protocol):
     def remote_sizes(self, ids: I64) -> I64:
         """The bytes to fetch for each sample; 0 for a local one."""
 
-    def ranges(self, ids: I64) -> list[Range]:
+    def ranges(self, ids: I64) -> list[ByteRange]:
         """Ranges whose bytes, joined, are the remote records among `ids`, which are sorted and distinct."""
 
 
@@ -82,7 +82,7 @@ class Remote(Protocol):
 class Fetcher:
     memory: SharedMemory
 
-    def __call__(self, task: tuple[Range, int]) -> None:
+    def __call__(self, task: tuple[ByteRange, int]) -> None:
         wanted, at = task
         wanted.read_into(self.memory.view(at, wanted.size))
 
@@ -109,7 +109,7 @@ class ReadAhead:
         first: int,
         last: int,
         memory: int,
-        submit: Callable[[tuple[Range, int]], Future[None]],
+        submit: Callable[[tuple[ByteRange, int]], Future[None]],
     ) -> None:
         self._source, self._window, self._submit = source, window, submit
         self._next, self._last, self._half, self._turn = first, last, memory // 2, 0

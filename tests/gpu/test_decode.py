@@ -79,19 +79,19 @@ def assert_same_as_host(dataset, device, **options):
     torch.testing.assert_close(ours, epoch(dataset), rtol=0, atol=0)
 
 
-def cuts_of(files, box=None):
+def pack_crops(files, box=None):
     pictures = Encoded(list(map(array, files)), "RGB")
     window = Window.whole(pictures.sizes)
     window.crop(*((0, 1) if box is None else (box[:2], box[2:] - box[:2])))
-    return cuts.cuts_of(pictures, window, 0, private)
+    return cuts.pack_crops(pictures, window, 0, private)
 
 
 def routes(files):
-    return ["device" if tiles else "host" for tiles in cuts_of(files).sizes[:, cuts.TILES]]
+    return ["device" if tiles else "host" for tiles in pack_crops(files).sizes[:, cuts.TILES]]
 
 
 def assert_decodes_as_pillow(file, box, device):
-    column, (top, left, bottom, right) = cuts_of([file], box), box.tolist()
+    column, (top, left, bottom, right) = pack_crops([file], box), box.tolist()
     ours = on_device.DeviceDecoder((3, bottom - top, right - left), 0, False)(column, device)[0].permute(1, 2, 0)
     assert column.sizes[0, cuts.TILES]
     assert np.array_equal(ours.cpu(), np.array(PIL.Image.open(io.BytesIO(file)).convert("RGB"))[top:bottom, left:right])
@@ -174,7 +174,7 @@ def test_a_crop_that_is_too_large_is_rendered_on_the_host(monkeypatch, limit):
     pictures = Encoded([array(encode(photo(0, side, side), quality=100)) for side in (40, 400)], "RGB")
     window = Window.whole(pictures.sizes)
     window.resize(8, Filter.BILINEAR)
-    assert (cuts.cuts_of(pictures, window, 0, private).sizes[:, cuts.TILES] > 0).tolist() == [True, False]
+    assert (cuts.pack_crops(pictures, window, 0, private).sizes[:, cuts.TILES] > 0).tolist() == [True, False]
 
 
 def test_without_triton_the_error_says_what_to_do(decoding, tmp_path, monkeypatch):

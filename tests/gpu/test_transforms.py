@@ -6,8 +6,8 @@ from torchvision.transforms import InterpolationMode, v2
 
 from dali_torch.batch.op import run
 from dali_torch.images.ops.geometry import frame_op
-from dali_torch.images.ops.kind import Kind
-from dali_torch.images.ops.tone import tone_of
+from dali_torch.images.ops.rescale import rescale_of
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.torchvision import batched
 from tests.gpu.probes import no_host_sync
 from tests.images.cases import CASES, draws_for, name_of, pictures
@@ -26,10 +26,10 @@ FRAMES = [
     v2.RandomResizedCrop(16),
 ]
 TONES = [
-    (v2.ToDtype(torch.float32, scale=True), Kind.UINT8),
-    (v2.ToDtype(torch.float16, scale=True), Kind.UINT8),
-    (v2.ToDtype(torch.bfloat16, scale=True), Kind.UINT8),
-    (v2.Normalize((0.5, 0.4, 0.3), (0.2, 0.3, 0.25)), Kind.FLOAT),
+    (v2.ToDtype(torch.float32, scale=True), SampleType.UINT8),
+    (v2.ToDtype(torch.float16, scale=True), SampleType.UINT8),
+    (v2.ToDtype(torch.bfloat16, scale=True), SampleType.UINT8),
+    (v2.Normalize((0.5, 0.4, 0.3), (0.2, 0.3, 0.25)), SampleType.FLOAT),
 ]
 
 
@@ -48,12 +48,12 @@ def both(op, kind, device):
 def test_augmentations(device, transform, kind):
     for ours, expected in both(batched(transform, kind, 3), kind, device):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
-        close = (ours.float() - expected.float()).abs() <= (2 / 255 if kind is Kind.FLOAT else 2)
+        close = (ours.float() - expected.float()).abs() <= (2 / 255 if kind is SampleType.FLOAT else 2)
         # A rounding that goes the other way can pick another pixel, or cross a threshold.
         assert close.float().mean() > 0.995 and close.float().mean((1, 2, 3)).min() > 0.9
 
 
-@pytest.mark.parametrize("kind", Kind, ids=name_of)
+@pytest.mark.parametrize("kind", SampleType, ids=name_of)
 @pytest.mark.parametrize("transform", FRAMES, ids=name_of)
 def test_frames(device, transform, kind):
     for ours, expected in both(frame_op(transform, kind), kind, device):
@@ -62,5 +62,5 @@ def test_frames(device, transform, kind):
 
 @pytest.mark.parametrize(("transform", "kind"), TONES, ids=name_of)
 def test_tones(device, transform, kind):
-    for ours, expected in both(tone_of(transform, kind, pictures(kind, 1).dtype), kind, device):
+    for ours, expected in both(rescale_of(transform, kind, pictures(kind, 1).dtype), kind, device):
         torch.testing.assert_close(ours, expected)

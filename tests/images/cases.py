@@ -6,15 +6,15 @@ from torchvision import transforms as v1
 from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.order.draws import Draws
 
 BILINEAR = InterpolationMode.BILINEAR
 
 
 def _transforms(T, kind):
-    white = 1.0 if kind is Kind.FLOAT else 255
-    colour = (0.1, 0.5, 0.9) if kind is Kind.FLOAT else (20, 128, 230)
+    white = 1.0 if kind is SampleType.FLOAT else 255
+    colour = (0.1, 0.5, 0.9) if kind is SampleType.FLOAT else (20, 128, 230)
     yield from (
         T.ColorJitter(0.4, 0.4, 0.4, 0.1),
         T.ColorJitter(contrast=(0.2, 1.1), hue=(0.1, 0.5)),
@@ -36,10 +36,10 @@ def _transforms(T, kind):
             p=[1, 5, 2],
         ),
     )
-    if T is v2 or kind is not Kind.PIL:
+    if T is v2 or kind is not SampleType.PIL:
         yield T.RandomErasing(0.8, value=colour)
         yield T.RandomErasing(1, scale=(0.3, 0.9), ratio=(0.8, 4), value="random")
-    if T is v2 or kind is not Kind.FLOAT:
+    if T is v2 or kind is not SampleType.FLOAT:
         yield from (
             T.RandomPosterize(3, p=0.7),
             T.RandomEqualize(0.7),
@@ -49,12 +49,12 @@ def _transforms(T, kind):
         )
 
 
-CASES = [(transform, kind) for T in (v1, v2) for kind in Kind for transform in _transforms(T, kind)]
+CASES = [(transform, kind) for T in (v1, v2) for kind in SampleType for transform in _transforms(T, kind)]
 
 
 def name_of(value):
     """A test id for a transform or a kind."""
-    if isinstance(value, Kind):
+    if isinstance(value, SampleType):
         return value.name
     return f"{'v2' if isinstance(value, v2.Transform) else 'v1'}.{type(value).__name__}"
 
@@ -65,7 +65,7 @@ def pictures(kind, count, channels=3, height=21, width=30):
     coarse = torch.rand(count, channels, 3, 3, generator=generator)
     smooth = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear")
     levels = (10 + 170 * smooth + 60 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)
-    return levels / 255 if kind is Kind.FLOAT else levels
+    return levels / 255 if kind is SampleType.FLOAT else levels
 
 
 def draws_for(count, key=1):
@@ -74,7 +74,7 @@ def draws_for(count, key=1):
 
 def per_sample(function, image, kind):
     """What a function of torchvision's makes of one picture, given to it as the user's Compose would."""
-    return F.pil_to_tensor(function(F.to_pil_image(image))) if kind is Kind.PIL else function(image.clone())
+    return F.pil_to_tensor(function(F.to_pil_image(image))) if kind is SampleType.PIL else function(image.clone())
 
 
 def distance(ours, theirs, slack):

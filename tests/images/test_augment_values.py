@@ -13,12 +13,12 @@ from torchvision.transforms.v2 import functional as F
 from dali_torch.batch.op import run
 from dali_torch.images.ops import filters, pixels
 from dali_torch.images.ops.affine import Warp, inverse_maps
-from dali_torch.images.ops.kind import Kind
 from dali_torch.images.ops.policies import OPERATIONS, Step, space_of
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.torchvision import batched
 from tests.images.cases import BILINEAR, draws_for, per_sample, pictures
 
-every_kind = pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.name)
+every_kind = pytest.mark.parametrize("kind", SampleType, ids=lambda kind: kind.name)
 both_versions = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 
 
@@ -30,15 +30,15 @@ def errors(ours, images, functions, kind):
 
 
 def rounding(kind):
-    return 0.02 if kind is Kind.FLOAT else 1
+    return 0.02 if kind is SampleType.FLOAT else 1
 
 
 def awkward_pictures(kind, channels):
     """Ordinary pictures, then black, white, flat and full-range noise."""
-    images = pictures(Kind.UINT8, 8, channels)
+    images = pictures(SampleType.UINT8, 8, channels)
     images[4], images[5], images[6] = 0, 255, 77
     images[7].random_(generator=torch.Generator().manual_seed(0))
-    return images / 255 if kind is Kind.FLOAT else images
+    return images / 255 if kind is SampleType.FLOAT else images
 
 
 @every_kind
@@ -56,7 +56,7 @@ def test_blends(adjustment, functional, channels, kind):
     images, factors = awkward_pictures(kind, channels), torch.tensor([0, 0.37, 1, 1.9, 1.3, 0.6, 0.1, 1.5])
     ours = adjustment(images.clone(), factors.view(-1, 1, 1, 1), kind)
     functions = [lambda image, factor=factor: functional(image, factor) for factor in factors.tolist()]
-    assert errors(ours, images, functions, kind).max() <= (0 if kind is Kind.PIL else rounding(kind))
+    assert errors(ours, images, functions, kind).max() <= (0 if kind is SampleType.PIL else rounding(kind))
 
 
 @every_kind
@@ -65,7 +65,7 @@ def test_hue(shift, kind):
     images = awkward_pictures(kind, 3)
     ours = pixels.hue(images.clone(), torch.full((8, 1, 1, 1), float(shift)), kind)
     error = errors(ours, images, [partial(F.adjust_hue, hue_factor=shift)] * 8, kind)
-    if kind is Kind.PIL:
+    if kind is SampleType.PIL:
         # A hue exactly between two of PIL's 255 steps may fall on either side.
         assert error.max() <= 7 and (error > 0).float().mean() < 0.005
     else:
@@ -92,7 +92,7 @@ def test_colour_jitter_applies_each_samples_order(kind):
 def test_transforms_with_fixed_parameters(channels, kind, T):
     white = pixels.white(kind)
     exact = [T.RandomInvert(1), *(T.RandomSolarize(share * white, 1) for share in (0, 0.3, 77 / 255, 1))]
-    if T is v2 or kind is not Kind.FLOAT:
+    if T is v2 or kind is not SampleType.FLOAT:
         exact += [T.RandomEqualize(1), *(T.RandomPosterize(bits, 1) for bits in (1, 5, 8))]
     rounded = [T.Grayscale(1), T.Grayscale(3), T.RandomGrayscale(1), T.RandomAutocontrast(1)]
     rounded += [T.RandomAdjustSharpness(3, 1), T.GaussianBlur(23, 2.0), T.GaussianBlur((1, 7), 0.1)]
@@ -112,10 +112,10 @@ def test_blur_has_a_sigma_for_each_sample(kind):
 
 
 def test_filters_on_tiny_pictures():
-    images = pictures(Kind.UINT8, 2, height=2, width=9)
-    assert torch.equal(filters.sharpness(images.clone(), torch.full((2, 1, 1, 1), 3.0), Kind.UINT8), images)
+    images = pictures(SampleType.UINT8, 2, height=2, width=9)
+    assert torch.equal(filters.sharpness(images.clone(), torch.full((2, 1, 1, 1), 3.0), SampleType.UINT8), images)
     with pytest.raises(ValueError, match="kernel of 5 x 5 is too large"):
-        run(batched(v2.GaussianBlur(5), Kind.UINT8), images, draws_for(2))
+        run(batched(v2.GaussianBlur(5), SampleType.UINT8), images, draws_for(2))
 
 
 @every_kind
@@ -138,7 +138,7 @@ def test_warps(centre, fill, bilinear, kind):
     if bilinear:
         assert error.max() <= rounding(kind) and error.mean() < 0.05
     else:
-        assert (error > 0).float().mean() <= (0 if kind is Kind.PIL else 0.001)
+        assert (error > 0).float().mean() <= (0 if kind is SampleType.PIL else 0.001)
 
 
 @both_versions
@@ -152,7 +152,9 @@ def test_rotation_direction_and_centre(angle, kind, T):
 
 
 @pytest.mark.parametrize("name", ["AutoAugment", "RandAugment", "TrivialAugmentWide"])
-@pytest.mark.parametrize(("T", "kind"), [(v1, Kind.PIL), (v1, Kind.UINT8), *((v2, kind) for kind in Kind)])
+@pytest.mark.parametrize(
+    ("T", "kind"), [(v1, SampleType.PIL), (v1, SampleType.UINT8), *((v2, kind) for kind in SampleType)]
+)
 def test_every_operation_of_a_policy_in_one_batch(T, kind, name):
     source = getattr(T, name)(interpolation=BILINEAR, fill=1)
     policy = batched(source, kind)

@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from dali_torch.batch.op import run
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.torchvision import batched
 from tests.images.cases import CASES, distance, draws_for, name_of, per_sample, pictures
 
@@ -51,9 +51,9 @@ def test_runs_without_reading_the_device(transform, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("transform", [transform for transform, kind in CASES if kind is Kind.FLOAT], ids=name_of)
+@pytest.mark.parametrize("transform", [transform for transform, kind in CASES if kind is SampleType.FLOAT], ids=name_of)
 def test_half_precision_follows_float32(transform, dtype):
-    op, images, draws = batched(transform, Kind.FLOAT), pictures(Kind.FLOAT, 24).to(dtype), draws_for(24)
+    op, images, draws = batched(transform, SampleType.FLOAT), pictures(SampleType.FLOAT, 24).to(dtype), draws_for(24)
     expected = run(op, images.float(), draws)
     with torch.autocast("cpu"):
         result = run(op, images, draws)
@@ -141,27 +141,27 @@ class Subclass(v2.RandomInvert):
     ids=name_of,
 )
 def test_unsupported_transforms_are_left_alone(transform):
-    assert batched(transform, Kind.PIL) is None
+    assert batched(transform, SampleType.PIL) is None
 
 
 @pytest.mark.parametrize(
     ("transform", "kind"),
     [
-        (v1.RandomErasing(1), Kind.PIL),
-        (v2.RandomErasing(1, value=(1, 2)), Kind.FLOAT),
-        (v1.RandomEqualize(1), Kind.FLOAT),
-        (v1.RandomPosterize(4, 1), Kind.FLOAT),
-        (v2.RandomPosterize(9, 1), Kind.UINT8),
-        (v2.RandomSolarize(128, 1), Kind.FLOAT),
-        (v2.RandomAdjustSharpness(-1, 1), Kind.UINT8),
-        (v2.Grayscale(2), Kind.PIL),
-        (v1.RandomRotation((20, 10)), Kind.PIL),
-        (v1.RandomRotation(10, "bilinear"), Kind.PIL),
-        (v1.RandomAffine(10, fill=(1, 2)), Kind.UINT8),
-        (v1.RandAugment(50), Kind.FLOAT),
-        (v2.RandAugment(50, magnitude=31), Kind.PIL),
-        (v1.RandomChoice([v1.RandomInvert()], p=[1, 2]), Kind.PIL),
-        (v1.RandomChoice([]), Kind.PIL),
+        (v1.RandomErasing(1), SampleType.PIL),
+        (v2.RandomErasing(1, value=(1, 2)), SampleType.FLOAT),
+        (v1.RandomEqualize(1), SampleType.FLOAT),
+        (v1.RandomPosterize(4, 1), SampleType.FLOAT),
+        (v2.RandomPosterize(9, 1), SampleType.UINT8),
+        (v2.RandomSolarize(128, 1), SampleType.FLOAT),
+        (v2.RandomAdjustSharpness(-1, 1), SampleType.UINT8),
+        (v2.Grayscale(2), SampleType.PIL),
+        (v1.RandomRotation((20, 10)), SampleType.PIL),
+        (v1.RandomRotation(10, "bilinear"), SampleType.PIL),
+        (v1.RandomAffine(10, fill=(1, 2)), SampleType.UINT8),
+        (v1.RandAugment(50), SampleType.FLOAT),
+        (v2.RandAugment(50, magnitude=31), SampleType.PIL),
+        (v1.RandomChoice([v1.RandomInvert()], p=[1, 2]), SampleType.PIL),
+        (v1.RandomChoice([]), SampleType.PIL),
     ],
     ids=name_of,
 )
@@ -178,5 +178,5 @@ def test_torchvision_keeps_its_own_errors(transform, kind):
     ids=name_of,
 )
 def test_transforms_with_nothing_to_do(transform):
-    images = pictures(Kind.UINT8, 4)
-    assert torch.equal(run(batched(transform, Kind.UINT8), images.clone(), draws_for(4)), images)
+    images = pictures(SampleType.UINT8, 4)
+    assert torch.equal(run(batched(transform, SampleType.UINT8), images.clone(), draws_for(4)), images)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection
 
-from dali_torch.batch.features import Bytes, Float32, Image, Int64, Keyed, Listed, Raw, value_count
+from dali_torch.batch.features import Bytes, Float32, Image, Int64, Keyed, Raw, ValueList, value_count
 from dali_torch.formats.contents import Contents, Malformed, Stored, read_contents
 
 NOT_AN_EXAMPLE = "it is not a valid tf.train.Example. To get the payloads unparsed, use features=dt.Record()."
@@ -19,7 +19,7 @@ def explain(payload: bytes, feature: Keyed) -> str:
         contents = read_contents(payload)
     except Malformed:
         return NOT_AN_EXAMPLE
-    sequence = isinstance(feature, Listed) and feature.sequence
+    sequence = isinstance(feature, ValueList) and feature.sequence
     if feature.key not in (contents.lists if sequence else contents.features):
         if payload and not contents.features and not contents.lists:
             return f"it has no feature {feature.key!r}, nor any other. If it is not an Example, use dt.Record()."
@@ -47,20 +47,20 @@ def list_keys(wanted: str, present: Collection[str]) -> str:
 
 
 def _if_missing(feature: Keyed) -> str:
-    if isinstance(feature, Listed):
+    if isinstance(feature, ValueList):
         return "If some records lack it, give it a default= or shape=(None,)."
     return "Every record must have it."
 
 
 def _mismatch(what: str, stored: Stored, feature: Keyed) -> str | None:
-    shape = feature.shape if isinstance(feature, Listed | Raw) else ()
+    shape = feature.shape if isinstance(feature, ValueList | Raw) else ()
     variable, count = None in shape, value_count(shape)
     if stored.kind is None:
         if variable or getattr(feature, "default", None) is not None:
             return None
         return f"{what} has no value. {_if_missing(feature)}"
     found = f"{what} holds {stored.count} {_NOUNS[stored.kind]}{'' if stored.count == 1 else 's'}"
-    sequence = isinstance(feature, Listed) and feature.sequence
+    sequence = isinstance(feature, ValueList) and feature.sequence
     fixed = stored.kind(feature.key, {0: (None,), 1: ()}.get(stored.count, (stored.count,)), sequence=sequence)
     if not isinstance(feature, (Bytes, Image, Raw) if stored.kind is Bytes else stored.kind):
         return f"{found}, which {type(feature).__name__} does not read. Write {fixed}."

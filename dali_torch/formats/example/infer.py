@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dali_torch.batch.features import Bytes, Feature, Float32, Int64, Listed, Record, Shape
+from dali_torch.batch.features import Bytes, Feature, Float32, Int64, Record, Shape, ValueList
 from dali_torch.errors import DataError
 from dali_torch.formats.contents import Malformed, Stored, read_contents
 from dali_torch.formats.example.explain import list_keys
 
-_DESCRIPTIONS: dict[str, type[Listed]] = {"byte": Bytes, "float": Float32, "int": Int64}
+_DESCRIPTIONS: dict[str, type[ValueList]] = {"byte": Bytes, "float": Float32, "int": Int64}
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0", re.DOTALL)
 
 
@@ -24,7 +24,7 @@ class Summary:
 
     key: str
     sequence: bool
-    kinds: tuple[type[Listed], ...]  # The commonest first. Empty if the key never has a value.
+    kinds: tuple[type[ValueList], ...]  # The commonest first. Empty if the key never has a value.
     lengths: tuple[int, int]  # The fewest and the most values, where there is a kind.
     missing: float  # The share of records that lack the key or a kind, in any step.
     pictures: bool
@@ -36,7 +36,7 @@ class Summary:
         return (None,) if self.missing or fewest != most or most == 0 else () if most == 1 else (most,)
 
     @property
-    def feature(self) -> Listed:
+    def feature(self) -> ValueList:
         return (self.kinds[0] if self.kinds else Bytes)(self.key, self.shape, sequence=self.sequence)
 
 
@@ -114,7 +114,7 @@ def resolve(features: Any, sample: Callable[[], Iterable[bytes]]) -> Any:
     return surveyed().features() if features is None else walk(features)
 
 
-def _described(key: str, description: str | None, sample: Survey) -> Listed:
+def _described(key: str, description: str | None, sample: Survey) -> ValueList:
     if description is not None and description not in _DESCRIPTIONS:
         raise ValueError(f"{key!r} is described as {description!r}. Use one of {list(_DESCRIPTIONS)}, or a feature.")
     summary = next((summary for summary in sample.summaries if summary.key == key), None)

@@ -19,11 +19,11 @@ from dali_torch.batch.features import (
     Int64,
     Items,
     Keyed,
-    Listed,
     Ragged,
     Raw,
     Record,
     Shape,
+    ValueList,
     value_count,
 )
 from dali_torch.errors import BadRow
@@ -57,7 +57,7 @@ class _Column:
         if isinstance(feature, Raw):
             size = value_count(feature.shape) * feature.dtype.itemsize
             return cls(feature, key, kernels.BYTES_LIST, 1, feature.shape, size)
-        if not isinstance(feature, Listed):  # Without its transform, which need not be picklable.
+        if not isinstance(feature, ValueList):  # Without its transform, which need not be picklable.
             return cls(Image(feature.key), key, kernels.BYTES_LIST, kernels.SPAN_WIDTH, (), 1)
         numbers = {Int64: (kernels.INT64_LIST, 8), Float32: (kernels.FLOAT_LIST, 4)}
         kind, width = numbers.get(type(feature), (kernels.BYTES_LIST, kernels.SPAN_WIDTH))
@@ -217,7 +217,7 @@ def _side_by_side(out: U8, bounds: I64, first: int, last: int, size: int) -> U8:
 class _Sequence:
     """A feature list, whose steps are decoded as if they were the rows of a batch."""
 
-    def __init__(self, feature: Listed, key: int) -> None:
+    def __init__(self, feature: ValueList, key: int) -> None:
         self._feature, self._key = feature, key
         self._required = feature.default is None and None not in feature.shape
         self._decoder = _Decoder([_Column.of(feature, 0)], kernels.STEP)
@@ -251,7 +251,7 @@ class Parser:
             if not isinstance(feature, Keyed):
                 continue
             name = feature.key.encode(errors="surrogateescape")
-            if isinstance(feature, Listed) and feature.sequence:
+            if isinstance(feature, ValueList) and feature.sequence:
                 self._sequences[place] = _Sequence(feature, keys.setdefault((kernels.LISTS, name), len(keys)))
             else:
                 columns[place] = _Column.of(feature, keys.setdefault((kernels.CONTEXT, name), len(keys)))

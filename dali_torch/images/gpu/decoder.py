@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dali_torch.formats.jpeg.dct import butterfly
 from dali_torch.images.gpu import packing as cuts
-from dali_torch.images.gpu.packing import BLOCK_WORDS, BLOCKS, FILTER, PIXELS, START, TILES, WORDS, Cuts
+from dali_torch.images.gpu.packing import BLOCK_WORDS, BLOCKS, FILTER, PIXELS, START, TILES, WORDS, PackedCrops
 from dali_torch.native.jit import I64
 from dali_torch.storage.readahead import copy_ranges
 
@@ -36,13 +36,13 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceDecoder:
-    """The `Source` of `Cuts`. It never waits for the device."""
+    """The `Source` of `PackedCrops`. It never waits for the device."""
 
     shape: tuple[int, int, int]
     fill: int
     channels_last: bool
 
-    def __call__(self, column: Cuts, device: torch.device) -> Tensor:
+    def __call__(self, column: PackedCrops, device: torch.device) -> Tensor:
         words, sizes = column
         starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
         groups = [_staged(words, starts[rows], sizes[rows], device.type == "cuda") for rows in _groups(sizes)]

@@ -23,7 +23,7 @@ LARGEST_OUTPUT = 1 << 22  # Pixels.
 BLOCK_WORDS = 32
 _ROW_WORDS = 1 << 20  # A task may take this much a picture, on average, beyond the size of its output.
 
-# The columns of `Cuts.sizes`. A picture's WORDS words begin at START, counted from its own row. They are a pack of
+# The columns of `PackedCrops.sizes`. A picture's WORDS words begin at START, counted from its own row. They are a pack of
 # TILES tiles and BLOCKS blocks that gives PIXELS pixels, or else finished pixels; and then, from FILTER on, a filter.
 START, WORDS, FILTER, TILES, BLOCKS, PIXELS = range(6)
 # A filter has ROWS_FIRST, and then these fields for the axis that is resized first and, AXIS_WORDS on, for the other.
@@ -33,7 +33,7 @@ AXIS_WORDS = 4
 _HEAD = 1 + 2 * AXIS_WORDS
 
 
-class Cuts(NamedTuple):
+class PackedCrops(NamedTuple):
     """A column of pictures that have yet to be decoded and resized. It cannot be split."""
 
     words: Tensor  # Mostly unwritten: each task packs its pictures closely, from the start of its rows.
@@ -79,7 +79,7 @@ def _write_pixels(pixels: np.ndarray, size: I64, out: I32, sizes: I64) -> None:
     sizes[:] = 0, len(pixels) + written, len(pixels), 0, 0, 0
 
 
-def cuts_of(pictures: Encoded, window: Window, fill: int, allocate: Allocate) -> Cuts:
+def pack_crops(pictures: Encoded, window: Window, fill: int, allocate: Allocate) -> PackedCrops:
     """For a window that has one output size. The host renders what the device cannot take. Raises `BadRow`."""
     height, width = window.sizes[0].tolist()
     pitch = _ROW_WORDS + height * width + _HEAD + 2 * (height + width)
@@ -91,4 +91,4 @@ def cuts_of(pictures: Encoded, window: Window, fill: int, allocate: Allocate) ->
             _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, own)
         own[START] = used - row * pitch
         used += int(own[WORDS])
-    return Cuts(words, sizes)
+    return PackedCrops(words, sizes)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from dali_torch.batch.op import upload
-from dali_torch.images.ops.kind import Kind
 from dali_torch.images.ops.pixels import channel_values, floats
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
 from dali_torch.order.draws import Draws
 
 Pair = tuple[ArrayLike, ArrayLike]
-Range = tuple[float, float]
+Interval = tuple[float, float]
 
 # PIL truncates what it interpolates. This keeps float32's error from taking a whole number down a level.
 _TRUNCATION_MARGIN = 1 / 32
@@ -55,10 +55,10 @@ class Warp:
 
     bilinear: bool
     fill: tuple[float, ...] | None
-    kind: Kind
+    kind: SampleType
 
     def apply(self, images: Tensor, maps: F64) -> Tensor:
-        if self.kind is Kind.PIL and not self.bilinear:
+        if self.kind is SampleType.PIL and not self.bilinear:
             maps = np.floor(maps * 65536 + 0.5) / 65536  # PIL picks the nearest pixel in 16.16 fixed point.
         uploaded = upload(maps, images.device, torch.float32)
         x, y = (_coordinate(row, *images.shape[2:]) for row in uploaded.unbind(1))
@@ -69,20 +69,20 @@ class Warp:
         count, channels, height, width = images.shape
         # Whatever falls outside the picture is clamped onto a frame of the fill colour.
         framed = images.new_empty(count, channels, height + 2, width + 2)
-        framed.copy_((fill.round() if self.kind is Kind.UINT8 else fill).to(images.dtype))
+        framed.copy_((fill.round() if self.kind is SampleType.UINT8 else fill).to(images.dtype))
         framed[:, :, 1:-1, 1:-1] = images
         for coordinate, size in ((x, width), (y, height)):
-            pixel = coordinate.floor_() if self.kind is Kind.PIL else coordinate.sub_(0.5).round_()
+            pixel = coordinate.floor_() if self.kind is SampleType.PIL else coordinate.sub_(0.5).round_()
             pixel.clamp_(-1, size).add_(1)
         index = y.int().mul_(width + 2).add_(x.int()).long().flatten(2)
         return framed.flatten(2).gather(2, index.expand(-1, channels, -1)).view(images.shape)
 
     def _bilinear(self, images: Tensor, x: Tensor, y: Tensor, fill: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        padding = "border" if self.kind is Kind.PIL else "zeros"
+        padding = "border" if self.kind is SampleType.PIL else "zeros"
         grid = torch.stack((x[:, 0] * (2 / width), y[:, 0] * (2 / height)), dim=-1).sub_(1)
         values = grid_sample(floats(images), grid, padding_mode=padding, align_corners=False)
-        if self.kind is Kind.PIL:
+        if self.kind is SampleType.PIL:
             inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
             return torch.where(inside, values.add_(_TRUNCATION_MARGIN).to(images.dtype), fill.to(images.dtype))
         if self.fill is not None:
@@ -90,7 +90,7 @@ class Warp:
             for coordinate, size in ((x, width), (y, height)):
                 values.mul_(coordinate.sub_(size / 2).abs_().neg_().add_((size + 1) / 2).clamp_(0, 1))
             values.add_(fill)
-        return (values if self.kind is Kind.FLOAT else values.round_()).to(images.dtype)
+        return (values if self.kind is SampleType.FLOAT else values.round_()).to(images.dtype)
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ class Affine:
     """RandomAffine's ranges: angles in degrees, clockwise, and `translate` as shares of the width and height."""
 
     warp: Warp
-    degrees: Range
+    degrees: Interval
     centre: tuple[float, float] | None = None
     translate: tuple[float, float] = (0.0, 0.0)
-    scale: Range = (1.0, 1.0)
-    shear_x: Range = (0.0, 0.0)
-    shear_y: Range = (0.0, 0.0)
+    scale: Interval = (1.0, 1.0)
+    shear_x: Interval = (0.0, 0.0)
+    shear_y: Interval = (0.0, 0.0)
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> F64:
         _, height, width = shape

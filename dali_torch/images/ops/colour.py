@@ -11,7 +11,7 @@ from torch import Tensor
 from dali_torch.batch.op import upload
 from dali_torch.images.ops import pixels
 from dali_torch.images.ops.containers import Routes
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
 from dali_torch.order.draws import Draws
 
@@ -21,7 +21,7 @@ class Adjust:
     """One adjustment, by the same amount for every sample."""
 
     adjustment: pixels.Adjustment
-    kind: Kind
+    kind: SampleType
     amount: float = 0.0
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> None:
@@ -37,7 +37,7 @@ class Grayscale:
     """With `channels=None`, the pictures keep their number of channels."""
 
     channels: int | None
-    kind: Kind
+    kind: SampleType
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> None:
         return None
@@ -53,7 +53,7 @@ class Jitter:
 
     adjustments: tuple[pixels.Adjustment, ...]
     ranges: tuple[tuple[float, float], ...]
-    kind: Kind
+    kind: SampleType
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> list[tuple[Routes, F64]]:
         """For each step, who takes which adjustment, and the amounts in the order of the routes' rows."""

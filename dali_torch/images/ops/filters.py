@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
 from dali_torch.batch.op import upload
-from dali_torch.images.ops.kind import Kind
 from dali_torch.images.ops.pixels import blend, floats
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
 from dali_torch.order.draws import Draws
 
@@ -22,7 +22,7 @@ _WEIGHT_STEPS = 2**13
 _LEVEL_STEPS = 2**3
 
 
-def sharpness(images: Tensor, factors: Tensor, kind: Kind) -> Tensor:
+def sharpness(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
     """An `Adjustment`. The outermost pixels are not smoothed."""
     if min(images.shape[2:]) <= 2:
         return images
@@ -31,7 +31,7 @@ def sharpness(images: Tensor, factors: Tensor, kind: Kind) -> Tensor:
     smooth = values.clone()
     inner = smooth[:, :, 1:-1, 1:-1].mul_(4)
     inner.add_(columns[..., :-2]).add_(columns[..., 1:-1]).add_(columns[..., 2:]).mul_(1 / 13)
-    return blend(values, smooth if kind is Kind.FLOAT else smooth.round_(), factors, kind).to(images.dtype)
+    return blend(values, smooth if kind is SampleType.FLOAT else smooth.round_(), factors, kind).to(images.dtype)
 
 
 def _gaussians(sigmas: F64, size: int) -> F64:

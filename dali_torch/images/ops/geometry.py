@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from dali_torch.batch.op import upload
 from dali_torch.errors import BadRow
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.window import EARLY, FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
 from dali_torch.native.jit import I32, I64
 from dali_torch.order.draws import Draws
@@ -36,7 +36,7 @@ class Move:
     size: Size | None = None  # Of the output, if it is the same for every input.
     method: Filter | None = None  # If it resizes.
     border: Border | None = None  # If it may pad.
-    kind: Kind = Kind.PIL  # What it would have resized.
+    kind: SampleType = SampleType.PIL  # What it would have resized.
 
     def place(self, window: Window, draws: Draws) -> None:
         raise NotImplementedError
@@ -61,7 +61,7 @@ class Resize(Move):
     def place(self, window: Window, draws: Draws) -> None:
         assert self.method is not None
         if self.size:
-            return window.resize(self.size, self.method, self.kind is Kind.PIL)
+            return window.resize(self.size, self.method, self.kind is SampleType.PIL)
         short, long = window.sizes.min(1, keepdims=True), window.sizes.max(1, keepdims=True)
         new_short, new_long = np.full_like(short, self.shorter), (self.shorter * long / short).astype(np.int64)
         if self.longest:
@@ -69,7 +69,7 @@ class Resize(Move):
             new_long = np.minimum(new_long, self.longest)
         if new_short.min() < 1:
             raise BadRow(int(new_short.argmin()), "the picture is too thin for Resize's max_size. Raise max_size.")
-        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.kind is Kind.PIL)
+        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.kind is SampleType.PIL)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class RandomResizedCrop(Move):
         central = np.clip(np.rint(whole[:, ::-1] * (1 / min(self.ratio), max(self.ratio))), 1, whole).astype(np.int64)
         size = np.where(found, tries[np.arange(len(whole)), fits.argmax(1)], central)
         window.crop(np.where(found, _anywhere(draws, whole - size), (whole - size) // 2), size)
-        window.resize(self.size, self.method, self.kind is Kind.PIL)
+        window.resize(self.size, self.method, self.kind is SampleType.PIL)
 
 
 def _anywhere(draws: Draws, room: I64) -> I64:
@@ -214,14 +214,14 @@ def _pair(size: Any) -> Size:
     return int(sides[0]), int(sides[-1])
 
 
-def _method(transform: Any, kind: Kind) -> Filter | None:
+def _method(transform: Any, kind: SampleType) -> Filter | None:
     mode = transform.interpolation
     name = {0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, getattr(mode, "value", mode))
     if name in ("nearest", "nearest-exact"):
-        return Filter.NEAREST if kind is Kind.PIL else None  # Tensors break ties otherwise.
-    if kind is not Kind.PIL and transform.antialias is not True:
+        return Filter.NEAREST if kind is SampleType.PIL else None  # Tensors break ties otherwise.
+    if kind is not SampleType.PIL and transform.antialias is not True:
         return None
-    if name == "bicubic" and kind is Kind.UINT8 and not isinstance(transform, v2.Transform):
+    if name == "bicubic" and kind is SampleType.UINT8 and not isinstance(transform, v2.Transform):
         return None  # v1 goes through floats, and so does not clip between the passes.
     return {"bilinear": Filter.BILINEAR, "bicubic": Filter.BICUBIC}.get(name)
 
@@ -240,12 +240,12 @@ def _sides(padding: Any) -> list[int]:
     return [int(side) for side in np.atleast_1d(padding or 0)]
 
 
-def _pad(transform: Any, kind: Kind) -> Move | None:
+def _pad(transform: Any, kind: SampleType) -> Move | None:
     border = _border(transform, _sides(transform.padding))
     return PadAndCrop(border=border) if border else None
 
 
-def _random_crop(transform: Any, kind: Kind) -> Move | None:
+def _random_crop(transform: Any, kind: SampleType) -> Move | None:
     sides, size = _sides(transform.padding), _pair(transform.size)
     if not any(sides) and not transform.pad_if_needed:
         return PadAndCrop(size=size)
@@ -257,7 +257,7 @@ def _random_crop(transform: Any, kind: Kind) -> Move | None:
     return PadAndCrop(transform.pad_if_needed, size=size, border=border) if border else None
 
 
-def _resize(transform: Any, kind: Kind) -> Move | None:
+def _resize(transform: Any, kind: SampleType) -> Move | None:
     method, size, longest = _method(transform, kind), transform.size, transform.max_size
     if method is None or size is None:
         return None
@@ -267,7 +267,7 @@ def _resize(transform: Any, kind: Kind) -> Move | None:
     return Resize(size=_pair(size), method=method, kind=kind) if longest is None else None
 
 
-def _random_resized_crop(transform: Any, kind: Kind) -> Move | None:
+def _random_resized_crop(transform: Any, kind: SampleType) -> Move | None:
     method = _method(transform, kind)
     if method is None:
         return None
@@ -276,7 +276,7 @@ def _random_resized_crop(transform: Any, kind: Kind) -> Move | None:
     )
 
 
-_BY_NAME: dict[str, Callable[[Any, Kind], Move | None]] = {
+_BY_NAME: dict[str, Callable[[Any, SampleType], Move | None]] = {
     "RandomHorizontalFlip": lambda transform, _: Flip(1, transform.p),
     "RandomVerticalFlip": lambda transform, _: Flip(0, transform.p),
     "CenterCrop": lambda transform, _: CenterCrop(size=_pair(transform.size), border=Border()),
@@ -288,12 +288,12 @@ _BY_NAME: dict[str, Callable[[Any, Kind], Move | None]] = {
 _MOVES = {getattr(module, name): make for name, make in _BY_NAME.items() for module in (v1, v2)}
 
 
-def move_of(transform: object, kind: Kind) -> Move | None:
+def move_of(transform: object, kind: SampleType) -> Move | None:
     """None for any other transform, and for arguments that a window cannot express."""
     make = _MOVES.get(type(transform))
     return make(transform, kind) if make else None
 
 
-def frame_op(transform: object, kind: Kind) -> Frame | None:
+def frame_op(transform: object, kind: SampleType) -> Frame | None:
     move = move_of(transform, kind)
     return Frame((move,)) if move else None

@@ -16,7 +16,7 @@ from dali_torch.batch.op import upload
 from dali_torch.images.ops import filters, pixels
 from dali_torch.images.ops.affine import Warp, inverse_maps
 from dali_torch.images.ops.containers import Routes
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64, I64
 from dali_torch.order.draws import Draws
 
@@ -123,7 +123,7 @@ class Policy:
     bins: int
     pick: Callable[[Draws], Picks]
     warp: Warp
-    kind: Kind
+    kind: SampleType
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> list[Step]:
         table = self._amounts(*shape[1:])

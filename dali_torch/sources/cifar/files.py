@@ -24,7 +24,7 @@ from dali_torch.sources.cifar.layouts import (
 )
 from dali_torch.sources.cifar.settings import (
     ARCHIVE_SUFFIXES,
-    Settings,
+    CifarSettings,
     download_url,
     settings_for_fetching,
     settings_for_loading,
@@ -83,7 +83,7 @@ class _Store:
     """One data set at one place, which is an archive, an unpacked folder or the parent of both."""
 
     name: str
-    settings: Settings
+    settings: CifarSettings
     verify: bool
 
     @property

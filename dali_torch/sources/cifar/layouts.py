@@ -31,7 +31,7 @@ class Cifar:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CifarLayout:
     """One version of one data set. `md5s` has the archive's and each file's, or is empty."""
 
     folder: str
@@ -55,7 +55,7 @@ class Layout:
 class Files:
     """The contents of some of a layout's files, by name."""
 
-    layout: Layout
+    layout: CifarLayout
     contents: Mapping[str, bytes]
     source: str
 
@@ -90,10 +90,10 @@ def torchvision_class(name: str) -> type[torchvision.datasets.CIFAR10]:
     return getattr(torchvision.datasets, name)
 
 
-def python_layout(name: str) -> Layout:
+def python_layout(name: str) -> CifarLayout:
     known = torchvision_class(name)
     train, test, meta = dict(known.train_list), dict(known.test_list), known.meta
-    return Layout(
+    return CifarLayout(
         folder=known.base_folder,
         archive=known.filename,
         train=tuple(train),
@@ -105,13 +105,13 @@ def python_layout(name: str) -> Layout:
     )
 
 
-def binary_layout(name: str) -> Layout:
+def binary_layout(name: str) -> CifarLayout:
     python = python_layout(name)
     folder, meta, label_bytes = {
         "CIFAR10": ("cifar-10-batches-bin", "batches.meta.txt", 1),
         "CIFAR100": ("cifar-100-binary", "fine_label_names.txt", 2),
     }[name]
-    return Layout(
+    return CifarLayout(
         folder=folder,
         archive=python.archive.replace("python", "binary"),
         train=tuple(f"{file}.bin" for file in python.train),
@@ -123,7 +123,7 @@ def binary_layout(name: str) -> Layout:
     )
 
 
-def read_path(path: Path, layouts: Sequence[Layout], train: bool | None) -> Files | None:
+def read_path(path: Path, layouts: Sequence[CifarLayout], train: bool | None) -> Files | None:
     """One split's files, or both's, from an archive or an unpacked folder. None if they are not all there."""
     try:
         if os.path.isfile(path):
@@ -137,7 +137,7 @@ def read_path(path: Path, layouts: Sequence[Layout], train: bool | None) -> File
     return None
 
 
-def read_archive(stream: BinaryIO, source: str, layouts: Sequence[Layout], train: bool | None) -> Files:
+def read_archive(stream: BinaryIO, source: str, layouts: Sequence[CifarLayout], train: bool | None) -> Files:
     wanted = {name for layout in layouts for name in layout.files(train)}
     contents = tar.read_members(stream, source, wanted, SIZE_LIMIT)
     absent = [[name for name in layout.files(train) if name not in contents] for layout in layouts]

@@ -14,7 +14,7 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", 
 
 
 @dataclass(frozen=True)
-class Settings:
+class CifarSettings:
     place: Path
     """The only path that is searched or written."""
     no_download: str | None
@@ -25,7 +25,7 @@ class Settings:
     """Whether files that are already there may be unpacked or replaced."""
 
 
-def settings_for_loading(name: str, root: str | os.PathLike[str] | None, download: bool | None) -> Settings:
+def settings_for_loading(name: str, root: str | os.PathLike[str] | None, download: bool | None) -> CifarSettings:
     path = os.environ.get(f"{name}_DATASET_PATH")
     store = _switch(f"STORE_{name}")
     no_download = _offline(name)
@@ -38,11 +38,11 @@ def settings_for_loading(name: str, root: str | os.PathLike[str] | None, downloa
     in_cache = given is None
     keep = store is not False
     asked = bool(store or (download and not path) or (in_cache and not no_download))
-    return Settings(cache_root() / "cifar" if given is None else _local(given), no_download, keep, keep and asked)
+    return CifarSettings(cache_root() / "cifar" if given is None else _local(given), no_download, keep, keep and asked)
 
 
-def settings_for_fetching(name: str, folder: str | os.PathLike[str]) -> Settings:
-    return Settings(_local(folder), _offline(name), keep=True, repair=True)
+def settings_for_fetching(name: str, folder: str | os.PathLike[str]) -> CifarSettings:
+    return CifarSettings(_local(folder), _offline(name), keep=True, repair=True)
 
 
 def download_url(name: str, official: str) -> str:

@@ -104,7 +104,7 @@ def _version(etag: str) -> str:
 
 def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview, client: Client) -> None:
     with client.get(*split(uri), f"bytes={offset}-{offset + len(view) - 1}", version and f'"{version}"') as reply:
-        # With no Content-Range, the server has ignored our range and is sending the whole object.
+        # With no Content-ByteRange, the server has ignored our range and is sending the whole object.
         span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.content_range or "")
         start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.length or size)
         if total != size or (version and reply.etag and _version(reply.etag) != version):

@@ -3,7 +3,7 @@
 from enum import Enum
 
 
-class Kind(Enum):
+class SampleType(Enum):
     """torchvision treats PIL images and tensors differently. A batch of either of the first two is uint8."""
 
     PIL = "PIL image"

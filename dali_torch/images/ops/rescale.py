@@ -12,22 +12,22 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from dali_torch.batch.op import upload
-from dali_torch.images.ops.kind import Kind
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F32
 from dali_torch.order.draws import Draws
 
 
 @dataclass(frozen=True)
-class Tone:
+class Rescale:
     """Computed in float32 and rounded once to `dtype`. `scale` and `shift` have one value, or one a channel."""
 
     dtype: torch.dtype
     scale: tuple[float, ...] = (1.0,)
     shift: tuple[float, ...] = (0.0,)
 
-    def then(self, other: Tone) -> Tone:
+    def then(self, other: Rescale) -> Rescale:
         scale, shift = np.multiply(self.scale, other.scale), np.multiply(self.shift, other.scale) + other.shift
-        return Tone(other.dtype, tuple(scale.tolist()), tuple(shift.tolist()))
+        return Rescale(other.dtype, tuple(scale.tolist()), tuple(shift.tolist()))
 
     def table(self, channels: int) -> F32:
         """`[2, channels]`: the scales and the shifts."""
@@ -47,33 +47,33 @@ class Tone:
         return torch.addcmul(shift, images, scale, out=torch.empty_like(images, dtype=self.dtype))
 
 
-UNCHANGED = Tone(torch.uint8)
+UNCHANGED = Rescale(torch.uint8)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def tone_of(transform: Any, kind: Kind, dtype: torch.dtype) -> Tone | None:
+def rescale_of(transform: Any, kind: SampleType, dtype: torch.dtype) -> Rescale | None:
     """What a transform does to input of this kind and dtype; None if it is anything else."""
     name = type(transform)
     if name in (v1.ToTensor, v2.ToTensor):
-        return Tone(torch.float32, (1 / 255,)) if kind is Kind.PIL else None
+        return Rescale(torch.float32, (1 / 255,)) if kind is SampleType.PIL else None
     if name in (v1.PILToTensor, v2.PILToTensor):
-        return UNCHANGED if kind is Kind.PIL else None
+        return UNCHANGED if kind is SampleType.PIL else None
     if name is v2.ToImage:
-        return Tone(dtype)
-    if kind is Kind.PIL:
+        return Rescale(dtype)
+    if kind is SampleType.PIL:
         return None
     if name is v2.ToPureTensor:
-        return Tone(dtype)
+        return Rescale(dtype)
     if name in (v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype):
         if not isinstance(transform.dtype, torch.dtype) or transform.dtype not in (dtype, *_FLOATS):
             return None
-        scales = kind is Kind.UINT8 and transform.dtype in _FLOATS and getattr(transform, "scale", True)
-        return Tone(transform.dtype, (1 / 255 if scales else 1.0,))
-    if name in (v1.Normalize, v2.Normalize) and kind is Kind.FLOAT:
+        scales = kind is SampleType.UINT8 and transform.dtype in _FLOATS and getattr(transform, "scale", True)
+        return Rescale(transform.dtype, (1 / 255 if scales else 1.0,))
+    if name in (v1.Normalize, v2.Normalize) and kind is SampleType.FLOAT:
         mean, std = (
             torch.as_tensor(values, dtype=torch.float64).flatten() for values in (transform.mean, transform.std)
         )
         if not std.all() or not {len(mean), len(std)} <= {1, 3}:
             return None
-        return Tone(dtype, tuple((1 / std).tolist()), tuple((-mean / std).tolist()))
+        return Rescale(dtype, tuple((1 / std).tolist()), tuple((-mean / std).tolist()))
     return None
