@@ -10,7 +10,7 @@ from pathlib import Path
 from dali_torch.cache.root import write_atomically
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Denied
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dali_torch.sources.tfrecord.pairing import find_data
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.files import File, local_file
 from dali_torch.storage.paths import Finder, to_uri
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 
 
 @dataclass(frozen=True)

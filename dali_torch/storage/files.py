@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import NotFound, changed
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 
 CHUNK_BYTES = 8 << 20
 

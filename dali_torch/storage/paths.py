@@ -14,7 +14,7 @@ from itertools import islice
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Denied, NotFound
 from dali_torch.storage.files import File, local_error, local_file
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 
 import dali_torch as dt
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 from tests.records import example, write_index, write_records
 from tests.s3 import SECRET_KEY, Bucket, free_port
 from tests.s3_proxy import TRANSIENT_FAULTS

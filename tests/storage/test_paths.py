@@ -7,7 +7,7 @@ import pytest
 from dali_torch.errors import DataError
 from dali_torch.storage import paths
 from dali_torch.storage.paths import Finder
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 
 ODD = ["a b", "a+b", "a%20b", "a?b", "a#b", "a&b=c", "é", "x@2", "[ab]", "a*"]
 SHARDS = [f"train-{number:05d}-of-00003.rec" for number in range(3)]

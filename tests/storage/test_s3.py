@@ -19,7 +19,7 @@ from dali_torch.errors import DataError
 from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder
 from dali_torch.storage.s3 import client as s3_client
-from dali_torch.storage.s3 import requests as s3
+from dali_torch.storage.s3 import store as s3
 from tests.s3 import ACCESS_KEY, SECRET_KEY, free_port, proxy_process
 from tests.s3_proxy import TRANSIENT_FAULTS, Proxy
 
