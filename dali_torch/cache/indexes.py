@@ -12,12 +12,13 @@ from typing import BinaryIO
 
 import filelock
 
-from dali_torch.cache.root import cache_root, write_atomically
+from dali_torch.cache.root import cache_root
 from dali_torch.errors import DataError
 from dali_torch.formats.tfrecord import framing as tfrecord
 from dali_torch.formats.tfrecord.index import pack_index, unpack_index
 from dali_torch.native.jit import I64
-from dali_torch.storage.files import File, local_file
+from dali_torch.storage.disk import stamp_of, write_atomically
+from dali_torch.storage.files import File
 
 FREE_RESERVE = 256 << 20  # Inflating stops before it leaves less than this on the disk.
 _CHECK_EVERY = 64 << 20
@@ -61,14 +62,14 @@ def try_build(file: File, chunks: Callable[[File], Iterable[bytes]]) -> Indexed 
         else:
             plain, offsets = file, tfrecord.scan(chunks(file), file.uri)
         with suppress(OSError), write_atomically(_path("indexes", plain, ".index")) as saved:
-            saved.write(pack_index(offsets, _key(plain)))
+            saved.write_bytes(pack_index(offsets, _key(plain)))
         return plain, offsets
 
 
 def _inflate(file: File, chunks: Iterable[bytes]) -> Indexed:
     path = _path("inflated", file, ".tfrecord")
     try:
-        with write_atomically(path) as copy:
+        with write_atomically(path) as partial, partial.open("wb") as copy:
             offsets = tfrecord.scan(_copied(tfrecord.inflate(chunks, file.uri), copy), file.uri)
         return _as_file(path), offsets
     except DataError:
@@ -101,4 +102,4 @@ def _path(folder: str, file: File, suffix: str) -> Path:
 
 
 def _as_file(path: Path) -> File:
-    return local_file(str(path), path.stat())
+    return File(str(path), *stamp_of(path.stat()))

@@ -1,29 +1,21 @@
-"""Files that appear whole or not at all, on local disk or on S3."""
+"""Files that appear whole or not at all, in any store."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dali_torch.cache.root import write_atomically
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import Denied
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage.stores import store_of
 
 
 @contextmanager
 def staged(uri: str) -> Iterator[Path]:
     """A local file to fill, which becomes `uri` if the block ends well."""
     try:
-        if uri.startswith(s3.SCHEME):
-            with tempfile.NamedTemporaryFile(prefix="dali_torch-") as temporary:
-                yield Path(temporary.name)
-                _upload(temporary.name, uri)
-        else:
-            with write_atomically(Path(uri)) as partial:
-                yield Path(partial.name)
+        with store_of(uri).writing(uri) as path:
+            yield path
     except DataError:
         raise
     except OSError as error:
@@ -35,19 +27,5 @@ def write(uri: str, content: bytes) -> None:
         path.write_bytes(content)
 
 
-def remove(uri: str) -> None:
-    if uri.startswith(s3.SCHEME):
-        s3.delete(uri)
-    else:
-        Path(uri).unlink(missing_ok=True)
-
-
 def inside(folder: str, name: str) -> str:
     return f"{folder.removesuffix('/')}/{name}"
-
-
-def _upload(path: str, uri: str) -> None:
-    try:
-        s3.upload(path, uri)
-    except Denied:
-        raise PermissionError("access is denied: the credentials need s3:PutObject") from None

@@ -11,7 +11,7 @@ import numpy as np
 from tfrecord.writer import TFRecordWriter
 
 from dali_torch.cli.console import Result, counted, in_bytes
-from dali_torch.cli.output import inside, remove, staged, write
+from dali_torch.cli.output import inside, staged, write
 from dali_torch.cli.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_pictures, total_size
 from dali_torch.errors import BadRow, DataError
@@ -20,7 +20,8 @@ from dali_torch.images.decode import Encoded
 from dali_torch.native.jit import I64
 from dali_torch.order.sampling import Epoch
 from dali_torch.storage.errors import NotFound
-from dali_torch.storage.paths import Finder, to_uri
+from dali_torch.storage.paths import Finder
+from dali_torch.storage.stores import store_of, to_uri
 
 _SHARD_BYTES = 128 << 20
 
@@ -50,7 +51,7 @@ def run(folder: str, out: str, name: str, shards: int | None, seed: int) -> Resu
     except BaseException:
         for uri in written:  # Some of the shards would pass for the whole dataset.
             with suppress(DataError, OSError):
-                remove(uri)
+                store_of(uri).delete(uri)
         raise
     features = 'features=(dt.Image("image/encoded"), dt.Int64("image/class/label"))'
     return Result(

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from dali_torch.cli.output import inside
 from dali_torch.sources.tfrecord.pairing import find_data
+from dali_torch.storage.disk import stamp_of
 from dali_torch.storage.errors import NotFound
-from dali_torch.storage.files import File, local_file
-from dali_torch.storage.paths import Finder, to_uri
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage.files import File
+from dali_torch.storage.paths import Finder
+from dali_torch.storage.stores import is_remote, to_uri
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def find_pictures(folder: str) -> Pictures:
     from dali_torch.datasets.folder import IMG_EXTENSIONS, ImageFolder
 
     root = inside(to_uri(folder), "")
-    if not root.startswith(s3.SCHEME):
+    if not is_remote(root):
         dataset = ImageFolder(root)
         return Pictures(root, dataset.classes, [_local(path) for path, _ in dataset.samples], dataset.targets)
     files = Finder().find(f"{root}*/**", lambda name: name.lower().endswith(IMG_EXTENSIONS))
@@ -43,7 +44,7 @@ def find_source(finder: Finder, paths: list[str], split: str | None) -> list[Fil
         return list(dict.fromkeys(find_data(finder, paths, split)))
     except NotFound:
         uri = to_uri(paths[0])
-        if len(paths) == 1 and split is None and (uri.startswith(s3.SCHEME) or os.path.isdir(uri)):
+        if len(paths) == 1 and split is None and (is_remote(uri) or os.path.isdir(uri)):
             with suppress(NotFound):
                 return find_pictures(uri)
         raise
@@ -55,6 +56,6 @@ def total_size(files: list[File]) -> int:
 
 def _local(path: str) -> File:
     try:
-        return local_file(path, os.stat(path))
+        return File(path, *stamp_of(os.stat(path)))
     except OSError:  # A broken link, which is reported with the other bad pictures.
         return File(path, 1, "")

@@ -19,7 +19,7 @@ class NotFound(DataError, FileNotFoundError):
 
 
 class Denied(DataError):
-    """S3 refused access. It also says so of a missing key, to those who may not list the bucket."""
+    """A store refused access. S3 also says so of a missing key, to those who may not list the bucket."""
 
 
 class Changed(DataError):

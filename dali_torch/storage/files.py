@@ -1,14 +1,13 @@
-"""One version of a local file or an S3 object, read by byte range."""
+"""One version of a local or remote file, read by byte range."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import NotFound, changed
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage.store import Stamp
+from dali_torch.storage.stores import is_remote, store_of
 
 CHUNK_BYTES = 8 << 20
 
@@ -17,13 +16,13 @@ CHUNK_BYTES = 8 << 20
 class File:
     """A file as it was when found. It holds no descriptor, and reads fail once the file has changed."""
 
-    uri: str  # an absolute path, or s3://bucket/key with nothing escaped
+    uri: str  # as `to_uri` gives it, with nothing escaped
     size: int
-    version: str  # st_mtime_ns, or the ETag without its quotes
+    version: str  # its store's word for this content, such as a time or an ETag
 
     @property
     def remote(self) -> bool:
-        return self.uri.startswith(s3.SCHEME)
+        return is_remote(self.uri)
 
     @property
     def name(self) -> str:
@@ -40,12 +39,8 @@ class File:
     def read_into(self, offset: int, view: memoryview) -> None:
         """Fill a contiguous `view` with the bytes from `offset`."""
         self._check_range(offset, view.nbytes)
-        if not view.nbytes:
-            return
-        if self.remote:
-            s3.read_into(self.uri, self.size, self.version, offset, view.cast("B"))
-        else:
-            self._read_local(offset, view.cast("B"))
+        if view.nbytes:
+            store_of(self.uri).read_into(self.uri, Stamp(self.size, self.version), offset, view.cast("B"))
 
     def chunks(self) -> Iterator[bytes]:
         """The whole file, in order, in pieces of at most `CHUNK_BYTES`."""
@@ -60,24 +55,8 @@ class File:
                 self.uri,
             )
 
-    def _read_local(self, offset: int, view: memoryview) -> None:
-        try:
-            with open(self.uri, "rb", buffering=0) as stream:
-                stream.seek(offset)
-                while view and (count := stream.readinto(view)):
-                    view = view[count:]
-                status = os.fstat(stream.fileno())  # after the read, to notice a write during it
-        except OSError as error:
-            raise local_error(error, self.uri) from error
-        if view or local_file(self.uri, status) != self:
-            raise changed(self.uri)
 
-
-def local_file(path: str, status: os.stat_result) -> File:
-    return File(path, status.st_size, str(status.st_mtime_ns))
-
-
-def local_error(error: OSError, path: str) -> DataError:
-    if isinstance(error, FileNotFoundError):
-        return NotFound("it was deleted, or is a link to nothing. Restore it.", path)
-    return DataError(f"it cannot be read ({error.strerror}). Check its permissions and its disk.", path)
+def file_at(uri: str) -> File | None:
+    """The file that is at `uri` now, if there is one."""
+    stamp = store_of(uri).stat(uri)
+    return stamp and File(uri, *stamp)

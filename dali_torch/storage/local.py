@@ -15,15 +15,16 @@ from numba import types
 from dali_torch.environment import positive_number
 from dali_torch.native.jit import I64, U8, kernel
 from dali_torch.native.scratch import PrivateMemory, Scratch
+from dali_torch.storage.disk import local_error, stamp_of
 from dali_torch.storage.errors import changed
-from dali_torch.storage.files import File, local_error, local_file
+from dali_torch.storage.files import File
 from dali_torch.storage.mapped import gather_mapped, map_file, unmap
 
 _RECHECK_SECONDS = 1.0
 _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
-_held: set[int] = set()  # By all `OpenFiles` of the process.
+_held: set[int] = set()  # The descriptors that all `OpenFiles` of this process keep open.
 read_buffer = Scratch(PrivateMemory)
 
 
@@ -55,7 +56,7 @@ def gather(descriptors: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) 
 
 
 class ReadFailed(Exception):
-    """The argument is the row."""
+    """A range could not be read in full. The argument is its position among the ranges asked for."""
 
 
 def _close(descriptors: list[int], mappings: list[tuple[int, int]]) -> None:
@@ -152,7 +153,7 @@ class OpenFiles:
             descriptor = os.open(file.uri, os.O_RDONLY)
         except OSError as error:
             raise local_error(error, file.uri) from error
-        if local_file(file.uri, os.fstat(descriptor)) != file:
+        if stamp_of(os.fstat(descriptor)) != (file.size, file.version):
             os.close(descriptor)
             raise changed(file.uri)
         return descriptor

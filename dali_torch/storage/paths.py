@@ -1,20 +1,21 @@
-"""From the paths that users write to files, the same way on local disk and on S3."""
+"""From the paths that users write to files, the same way in every store."""
 
 from __future__ import annotations
 
 import fnmatch
 import os
 import re
-import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from dali_torch.errors import DataError
+from dali_torch.storage.disk import local_error
 from dali_torch.storage.errors import Denied, NotFound
-from dali_torch.storage.files import File, local_error, local_file
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage.files import File, file_at
+from dali_torch.storage.store import Stamp
+from dali_torch.storage.stores import is_remote, store_of, to_uri
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -26,24 +27,11 @@ _MISSING_SHOWN = 5
 _LOOKUP_PAGES = 10
 
 
-def to_uri(path: PathLike) -> str:
-    """An absolute local path, or an S3 URI with a lower-case scheme and a slash after its bucket."""
-    text = os.fsdecode(path)
-    if not text:
-        raise NotFound("The path is empty. Give a file, a folder or a glob.")
-    if match := re.match(r"s3://?", text, re.IGNORECASE):  # pathlib turns two slashes into one
-        bucket, key = s3.split(s3.SCHEME + text[match.end() :])
-        return f"{s3.SCHEME}{bucket}/{key}"
-    if (match := re.match(r"\w+://", text)) and not os.path.exists(text):
-        raise DataError(f"{match[0]} paths are not supported. Give a local path or an s3:// URI.")
-    return os.path.abspath(os.path.expanduser(text))
-
-
 class Finder:
-    """Finds files. It remembers S3 listings, so use one while opening a dataset and then drop it. Thread-safe."""
+    """Finds files. It remembers listings, so use one while opening a dataset and then drop it. Thread-safe."""
 
     def __init__(self) -> None:
-        self._local, self._remote = _Disk(), _Buckets()
+        self._listings = _Listings()
 
     def find(self, path: Paths, keep: Callable[[str], bool] | None = None) -> list[File]:
         """The files of a path, folder, glob or `name@N`, sorted; for a list, those of each entry in turn.
@@ -57,29 +45,25 @@ class Finder:
 
     def get(self, uri: PathLike) -> File | None:
         """The file of exactly this name, if there is one."""
-        uri = to_uri(uri)
         try:
-            return self._store(uri).get(uri)
+            return self._listings.get(to_uri(uri))
         except Denied:
             return None
 
-    def _store(self, uri: str) -> _Disk | _Buckets:
-        return self._remote if uri.startswith(s3.SCHEME) else self._local
-
     def _find(self, uri: str, keep: Callable[[str], bool] | None) -> list[File]:
-        store = self._store(uri)
         folder, _, name = uri.rpartition("/")
         shards = _SHARDS.fullmatch(name)
-        if shards or _WILDCARD.search(name):
+        if is_remote(uri) and (shards or _WILDCARD.search(name)):
             # One listing then answers for the name itself, the files that it stands for, and their indexes.
-            store.expect(f"{folder}/", shards["stem"] if shards else _stem(name))
+            with suppress(Denied):
+                self._listings.children(f"{folder}/", shards["stem"] if shards else _stem(name))
         denied = None
         try:
-            if name and (file := store.get(uri)):
+            if name and (file := self._listings.get(uri)):
                 return [file]
         except Denied as error:
             denied = error
-        if shards and not store.has_folder(f"{uri}/"):
+        if shards and not self._listings.has_folder(f"{uri}/"):
             return self._shards(folder, shards)
         try:
             matches = self._matches(uri)
@@ -88,7 +72,7 @@ class Finder:
         kept = [match for match in matches if keep is None or keep(match.rpartition("/")[2])]
         if not kept:
             raise _nothing(uri, matches)
-        return [store.listed(match) for match in kept]
+        return [self._listings.listed(match) for match in kept]
 
     def _shards(self, folder: str, pattern: re.Match[str]) -> list[File]:
         count, extension = int(pattern["count"]), pattern["extension"] or ""
@@ -113,26 +97,26 @@ class Finder:
 
     def _matches(self, uri: str) -> list[str]:
         """The files directly in the folder `uri`, else those that it matches as a glob."""
-        store, folder = self._store(uri), uri.removesuffix("/") + "/"
-        if not _WILDCARD.search(uri) or store.has_folder(folder):
+        folder = uri.removesuffix("/") + "/"
+        if not _WILDCARD.search(uri) or self._listings.has_folder(folder):
             return sorted(self._glob(folder, ["*"]))
         root = _stem(uri).rpartition("/")[0] + "/"
-        if root == s3.SCHEME:
+        if root.endswith("://"):
             raise DataError("a bucket's name cannot hold a wildcard. Give a list of paths.", uri)
         return sorted(set(self._glob(root, uri.removeprefix(root).removesuffix("/").split("/"))))
 
     def _glob(self, folder: str, parts: list[str]) -> Iterator[str]:
-        store, (part, *rest) = self._store(folder), parts
+        part, *rest = parts
         if part == "**":
             yield from self._glob(folder, rest or ["*"])
-            for name in _matching(store.children(folder, "")[1], "*"):
-                if not store.is_link(folder + name):  # links can form a loop
+            for name in _matching(self._listings.children(folder, "")[1], "*"):
+                if not os.path.islink(folder + name):  # links can form a loop
                     yield from self._glob(f"{folder}{name}/", parts)
         elif not rest:
-            yield from (folder + name for name in _matching(store.children(folder, _stem(part))[0], part))
+            yield from (folder + name for name in _matching(self._listings.children(folder, _stem(part))[0], part))
         else:
-            names = _matching(store.children(folder, _stem(part))[1], part) if _WILDCARD.search(part) else [part]
-            for name in names:
+            folders = self._listings.children(folder, _stem(part))[1] if _WILDCARD.search(part) else [part]
+            for name in _matching(folders, part):
                 yield from self._glob(f"{folder}{name}/", rest)
 
 
@@ -158,58 +142,23 @@ def _nothing(uri: str, left_out: list[str]) -> NotFound:
     )
 
 
-class _Disk:
-    """Local files. Here and in `_Buckets`, a folder ends with a slash, and a stem is how names in it begin."""
+class _Listings:
+    """Folders and files, from as few requests as will do: a listing is remembered, and answers for all names in it.
 
-    is_link = staticmethod(os.path.islink)
-    has_folder = staticmethod(os.path.isdir)
-
-    def expect(self, folder: str, stem: str) -> None:
-        """Local look-ups are cheap, so nothing is fetched ahead of them."""
-
-    def get(self, uri: str) -> File | None:
-        try:
-            status = os.stat(uri)
-        except PermissionError as error:
-            raise local_error(error, uri) from error
-        except (OSError, ValueError):
-            return None
-        return local_file(uri, status) if stat.S_ISREG(status.st_mode) else None
-
-    def listed(self, uri: str) -> File:
-        """A file that `children` named. Skipping a broken link would lose its records in silence."""
-        if file := self.get(uri):
-            return file
-        raise local_error(FileNotFoundError(), uri)
-
-    def children(self, folder: str, stem: str) -> tuple[list[str], list[str]]:
-        """The names of the files and of the folders in `folder`: at least those that begin with `stem`."""
-        if not os.path.isdir(folder):
-            return [], []
-        try:
-            with os.scandir(folder) as scan:
-                entries = list(scan)
-            files = [entry.name for entry in entries if entry.is_file() or not os.path.exists(entry)]
-            return files, [entry.name for entry in entries if entry.is_dir()]
-        except OSError as error:
-            raise local_error(error, folder) from error
-
-
-class _Buckets:
-    """S3 objects, from as few listings as will do."""
+    A folder ends with a slash, and a stem is how some names in it begin.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._stems: dict[str, list[str]] = {}  # by folder: the stems that have been listed in full
-        self._files: dict[str, dict[str, File]] = {}
+        self._files: dict[str, dict[str, Stamp | None]] = {}
         self._folders: dict[str, set[str]] = {}
         self._visited: set[str] = set()
         self._unlistable: set[str] = set()
 
-    def is_link(self, uri: str) -> bool:
-        return False
-
     def has_folder(self, folder: str) -> bool:
+        if not is_remote(folder):
+            return os.path.isdir(folder)
         parent, _, name = folder[:-1].rpartition("/")
         with self._lock, suppress(Denied):
             if self._covers(f"{parent}/", name):
@@ -217,16 +166,12 @@ class _Buckets:
             return any(self.children(folder, ""))
         return False
 
-    def expect(self, folder: str, stem: str) -> None:
-        with suppress(Denied):
-            self._list(folder, stem)
-
     def get(self, uri: str) -> File | None:
-        """The first name in a folder costs a request of its own; a second one lists the folder."""
+        """The first name in a remote folder costs a request of its own; a second one lists the folder."""
         name = uri.rpartition("/")[2]
         folder = uri.removesuffix(name)
-        if not name:
-            return None
+        if not name or not is_remote(uri):
+            return file_at(uri) if name else None
         with self._lock:
             first = folder not in self._visited
             self._visited.add(folder)
@@ -236,21 +181,23 @@ class _Buckets:
                 if not self._covers(folder, name):
                     self._unlistable.add(folder)
             if self._covers(folder, name):
-                return self._files[folder].get(name)
+                return self.listed(uri) if name in self._files[folder] else None
         try:
-            return File(uri, *s3.head(uri))
-        except NotFound:
-            return None
+            return file_at(uri)
         except Denied:
             if first:  # a listing tells a missing key from a forbidden one, and both from bad credentials
                 return self.get(uri)
             raise
 
     def listed(self, uri: str) -> File:
+        """A file that `children` named."""
         folder, _, name = uri.rpartition("/")
-        return self._files[f"{folder}/"][name]
+        if stamp := self._files[f"{folder}/"][name] or store_of(uri).stat(uri):
+            return File(uri, *stamp)
+        raise local_error(FileNotFoundError(), uri)
 
     def children(self, folder: str, stem: str) -> tuple[list[str], list[str]]:
+        """The names of the files and of the folders in `folder`: at least those that begin with `stem`."""
         with self._lock:
             self._list(folder, stem)
             return list(self._files[folder]), list(self._folders[folder])
@@ -259,13 +206,12 @@ class _Buckets:
         return any(name.startswith(stem) for stem in self._stems.get(folder, ()))
 
     def _list(self, folder: str, stem: str, most_pages: int | None = None) -> None:
-        with self._lock:
-            if self._covers(folder, stem):
-                return
-            files, folders = self._files.setdefault(folder, {}), self._folders.setdefault(folder, set())
-            self._visited.add(folder)
-            for page in islice(s3.list_pages(folder, stem), most_pages):
-                files.update((name, File(folder + name, size, version)) for name, size, version in page.files)
-                folders.update(page.folders)
-                if page.last:
-                    self._stems.setdefault(folder, []).append(stem)
+        if self._covers(folder, stem):
+            return
+        files, folders = self._files.setdefault(folder, {}), self._folders.setdefault(folder, set())
+        self._visited.add(folder)
+        for page in islice(store_of(folder).list(folder, stem), most_pages):
+            files.update(page.files)
+            folders.update(page.folders)
+            if page.last:
+                self._stems.setdefault(folder, []).append(stem)

@@ -14,7 +14,6 @@ from typing import Protocol
 
 import numpy as np
 
-from dali_torch.cache.blocks import BlockCache
 from dali_torch.environment import positive_number
 from dali_torch.native.jit import I32, I64, U8, Mask, copy_bytes, kernel
 from dali_torch.native.shared import SharedMemory
@@ -38,10 +37,15 @@ def window_records(bytes_per_record: float, memory: int) -> int:
 
 @kernel
 def copy_ranges(source: U8, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
-    """Except those at a negative offset."""
+    """Copy `sizes[i]` bytes from `source[offsets[i]:]` to `buffer[starts[i]:]`, unless the offset is negative."""
     for row in range(len(sizes)):
         if offsets[row] >= 0:
             copy_bytes(buffer, starts[row], source, offsets[row], sizes[row])
+
+
+class RangeCache(Protocol):
+    def read_into(self, file: File, offset: int, view: memoryview) -> None:
+        """As `file.read_into`, but from a local copy of that range if there is one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +57,14 @@ class ByteRange:
     length: int
     starts: I64
     sizes: I64
-    cache: BlockCache | None
+    cache: RangeCache | None
 
     @property
     def size(self) -> int:
         return int(self.sizes.sum())
 
     def read_into(self, out: U8) -> None:
-        """The runs, joined."""
+        """Fetch the range, and fill `out` with its wanted runs, one after another."""
         fetched = out if len(out) == self.length else np.empty(self.length, np.uint8)
         if self.cache is None:
             self.file.read_into(self.offset, fetched.data)
@@ -71,6 +75,8 @@ class ByteRange:
 
 
 class Remote(Protocol):
+    """Samples of which some must be fetched."""
+
     def remote_sizes(self, ids: I64) -> I64:
         """The bytes to fetch for each sample; 0 for a local one."""
 
@@ -80,6 +86,8 @@ class Remote(Protocol):
 
 @dataclass(frozen=True)
 class Fetcher:
+    """Called with a range and an offset in `memory`, it fetches the range to there."""
+
     memory: SharedMemory
 
     def __call__(self, task: tuple[ByteRange, int]) -> None:
@@ -89,6 +97,8 @@ class Fetcher:
 
 @dataclass(frozen=True)
 class _Span:
+    """Samples [first, last) of the stream, whose records share one half of the buffer."""
+
     first: int
     last: int
     places: I64  # For each sample, its offset in the buffer, or -1.
@@ -97,7 +107,7 @@ class _Span:
 
 
 class ReadAhead:
-    """Stages samples [first, last) of a stream.
+    """Fetches samples [first, last) of a rank's stream into a buffer of `memory` bytes, ahead of their reader.
 
     `window(start)` gives the ids from `start` to the end of their shuffle window. `submit` runs a `Fetcher`'s task.
     """
@@ -112,7 +122,7 @@ class ReadAhead:
         submit: Callable[[tuple[ByteRange, int]], Future[None]],
     ) -> None:
         self._source, self._window, self._submit = source, window, submit
-        self._next, self._last, self._half, self._turn = first, last, memory // 2, 0
+        self._next, self._last, self._half, self._next_half = first, last, memory // 2, 0
         self._spans: deque[_Span] = deque()
         self.release(first)
 
@@ -138,8 +148,8 @@ class ReadAhead:
             self._drop()
         self._next = max(self._next, done)
         while len(self._spans) < 2 and self._next < self._last:
-            self._spans.append(self._stage(self._next, self._turn * self._half))
-            self._next, self._turn = self._spans[-1].last, 1 - self._turn
+            self._spans.append(self._stage(self._next, self._next_half * self._half))
+            self._next, self._next_half = self._spans[-1].last, 1 - self._next_half
 
     def cancel(self) -> None:
         while self._spans:
@@ -154,35 +164,35 @@ class ReadAhead:
         # Sorting ids with their rows in the low bits is many times quicker than an argsort.
         keys = np.sort(ids << _ROW_BITS | np.arange(len(ids)))
         ids, rows = keys >> _ROW_BITS, keys & (_MAX_WINDOW - 1)
-        fresh = np.concatenate([[True], ids[1:] != ids[:-1]])
+        distinct = np.concatenate([[True], ids[1:] != ids[:-1]])
         sizes = self._source.remote_sizes(ids)
-        if (sizes * fresh).sum() > self._half:
+        if (sizes * distinct).sum() > self._half:
             in_order = np.empty_like(sizes)
-            in_order[rows] = sizes * fresh
+            in_order[rows] = sizes * distinct
             fits = rows < np.searchsorted(in_order.cumsum(), self._half, "right")
             if not fits.any():
                 return _Span(first, first + 1, np.array([-1]), np.array([-1], np.int32), [])
-            ids, rows, sizes, fresh = ids[fits], rows[fits], sizes[fits], fresh[fits]
-        ranges = self._source.ranges(ids[fresh])
+            ids, rows, sizes, distinct = ids[fits], rows[fits], sizes[fits], distinct[fits]
+        ranges = self._source.ranges(ids[distinct])
         ends = np.cumsum([wanted.size for wanted in ranges], dtype=np.int64)
-        places, needs, urgency = _lay_out(rows, sizes, fresh, ends, base)
+        places, needs, first_use = _lay_out(rows, sizes, distinct, ends, base)
         fetches = {
             need: self._submit((ranges[need], base + int(ends[need]) - ranges[need].size))
-            for need in urgency.argsort().tolist()
+            for need in first_use.argsort().tolist()
         }
         return _Span(first, first + len(rows), places, needs, [fetches[need] for need in range(len(ranges))])
 
 
 @kernel
-def _lay_out(rows: I64, sizes: I64, fresh: Mask, ends: I64, base: int) -> tuple[I64, I32, I64]:
+def _lay_out(rows: I64, sizes: I64, distinct: Mask, ends: I64, base: int) -> tuple[I64, I32, I64]:
     """For samples sorted by id: `_Span.places`, `_Span.needs`, and the first row that needs each range."""
     places, needs = np.full(len(rows), -1, np.int64), np.full(len(rows), -1, np.int32)
-    urgency, end, need = np.full(len(ends), len(rows), np.int64), 0, 0
+    first_use, end, need = np.full(len(ends), len(rows), np.int64), 0, 0
     for at in range(len(rows)):
         if sizes[at]:
-            end += sizes[at] * fresh[at]
+            end += sizes[at] * distinct[at]
             while need < len(ends) - 1 and end > ends[need]:
                 need += 1
             places[rows[at]], needs[rows[at]] = base + end - sizes[at], need
-            urgency[need] = min(urgency[need], rows[at])
-    return places, needs, urgency
+            first_use[need] = min(first_use[need], rows[at])
+    return places, needs, first_use

@@ -1,4 +1,4 @@
-"""Ending other threads' S3 requests at once, however stalled they are."""
+"""Ending other threads' remote requests at once, however stalled they are."""
 
 from __future__ import annotations
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from dali_torch.errors import DataError
-from dali_torch.storage import paths
+from dali_torch.storage import paths, stores
 from dali_torch.storage.paths import Finder
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage.store import Page, Stamp
 
 ODD = ["a b", "a+b", "a%20b", "a?b", "a#b", "a&b=c", "é", "x@2", "[ab]", "a*"]
 SHARDS = [f"train-{number:05d}-of-00003.rec" for number in range(3)]
@@ -143,6 +143,25 @@ def test_bad_paths(path, message):
     assert "hunter2" not in repr(caught.value)
 
 
+def test_a_new_store_needs_only_its_line(monkeypatch):
+    class Letters:
+        """Each file holds its own name. The listing is unsorted, in two pages."""
+
+        def canonical(self, uri):
+            return uri
+
+        def list(self, folder, stem):
+            yield Page({"b": Stamp(1, "v")}, [], last=False)
+            yield Page({"c": Stamp(1, "v"), "a": Stamp(1, "v")}, [], last=True)
+
+        def read_into(self, uri, stamp, offset, view):
+            view[:] = uri[-1].encode()
+
+    monkeypatch.setitem(stores._REMOTE, "abc", Letters())
+    files = Finder().find("ABC://host/*")
+    assert [file.read() for file in files] == [b"a", b"b", b"c"] and files[0].remote
+
+
 @pytest.mark.s3
 class TestS3:
     def test_spellings_and_markers(self, bucket):
@@ -179,11 +198,6 @@ class TestS3:
         uris = [bucket.put(f"d/{number}", b"") for number in range(5)]
         assert [file.uri for file in Finder().find(bucket.uri("d/"))] == uris
         assert proxy.count("LIST") == 3
-
-    def test_unsorted_listing(self, monkeypatch):
-        pages = [s3.Page([("b", 1, "v")], [], last=False), s3.Page([("c", 1, "v"), ("a", 1, "v")], [], last=True)]
-        monkeypatch.setattr(s3, "list_pages", lambda folder, stem: iter(pages))
-        assert [file.name for file in Finder().find("s3://bucket/")] == ["a", "b", "c"]
 
     def test_exact_names_do_not_list_a_huge_folder(self, bucket, proxy, small_pages, monkeypatch):
         monkeypatch.setattr(paths, "_LOOKUP_PAGES", 1)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from dali_torch.cache.root import write_atomically
 from dali_torch.errors import DataError
 from dali_torch.sources.cifar.layouts import (
     SIZE_LIMIT,
@@ -29,6 +28,7 @@ from dali_torch.sources.cifar.settings import (
     settings_for_fetching,
     settings_for_loading,
 )
+from dali_torch.storage.disk import write_atomically
 from dali_torch.storage.download import download as download_bytes
 from dali_torch.storage.download import locked, without_query
 
@@ -48,24 +48,24 @@ def load_cifar(
     name: Name, root: str | os.PathLike[str] | None, train: bool, download: bool | None, verify: bool
 ) -> Cifar:
     """One split, from `<name>_DATASET_PATH`, else `root`, else the cache."""
-    store = _Store(name, settings_for_loading(name, root, download), verify)
-    settings = store.settings
-    cifar, damage = store.search(train)
+    location = _Location(name, settings_for_loading(name, root, download), verify)
+    settings = location.settings
+    cifar, damage = location.search(train)
     if cifar is not None:
-        if settings.repair and cifar.source == str(store.archive):
+        if settings.repair and cifar.source == str(location.archive):
             # The data is in hand, so a folder that cannot be written, or a bad other split, is no reason to fail.
             with suppress(CifarUnavailable):
-                replace(store, settings=replace(settings, no_download="the archive is there")).fill()
+                replace(location, settings=replace(settings, no_download="the archive is there")).fill()
                 damage = None
     elif settings.no_download or (damage and settings.keep and not settings.repair):
-        raise store.unavailable(train, damage)
+        raise location.unavailable(train, damage)
     elif not settings.keep:
-        cifar = store.stream(train)
+        cifar = location.stream(train)
     else:
-        store.fill()
-        cifar, damage = store.search(train)
+        location.fill()
+        cifar, damage = location.search(train)
         if cifar is None:
-            raise store.unavailable(train, damage)
+            raise location.unavailable(train, damage)
     if damage:
         warnings.warn(f"{name} was read from {cifar.source}, because of {damage}", stacklevel=2)
     return cifar
@@ -73,13 +73,13 @@ def load_cifar(
 
 def fetch_cifar(name: Name, folder: str | os.PathLike[str], verify: bool = True) -> Path:
     """Fills `folder` with both splits in torchvision's layout, and returns it. `<name>_OFFLINE` still holds."""
-    store = _Store(name, settings_for_fetching(name, folder), verify)
-    store.fill()
-    return store.settings.place
+    location = _Location(name, settings_for_fetching(name, folder), verify)
+    location.fill()
+    return location.settings.place
 
 
 @dataclass(frozen=True)
-class _Store:
+class _Location:
     """One data set at one place, which is an archive, an unpacked folder or the parent of both."""
 
     name: str
@@ -129,7 +129,7 @@ class _Store:
         place = self.settings.place
         try:
             with locked(self.archive or place / python_layout(self.name).archive):
-                self._fill_alone()
+                self._fill_under_lock()
         except OSError as error:
             if self._read_whole(self.folder or place)[0] is None:
                 raise CifarUnavailable(
@@ -153,7 +153,7 @@ class _Store:
             str(place),
         )
 
-    def _fill_alone(self) -> None:
+    def _fill_under_lock(self) -> None:
         archive, folder, layout = self.archive, self.folder, python_layout(self.name)
         files, damage = self._read_whole(folder)
         if files:  # Perhaps by the process that held the lock before.
@@ -209,5 +209,5 @@ class _Store:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with write_atomically(path) as file:
-        file.write(content)
+    with write_atomically(path) as partial:
+        partial.write_bytes(content)

@@ -1,23 +1,25 @@
-"""What we ask of S3: a listing, an object's size and version, a range of its bytes, and to store or delete it."""
+"""The store of `s3://` URIs. Each request is retried while its fault may pass."""
 
 from __future__ import annotations
 
 import random
 import re
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_torch.environment import positive_number
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import Denied, changed
+from dali_torch.storage.errors import Denied, NotFound, changed
 from dali_torch.storage.stop import current_stop
+from dali_torch.storage.store import Page, Stamp
 
 if TYPE_CHECKING:
     from dali_torch.storage.s3.client import Client, Reply
 
-SCHEME = "s3://"
 ATTEMPTS = 10
 ATTEMPTS_IF_NEVER_REACHED = 3
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 8.0
@@ -27,71 +29,70 @@ _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and
 _reached: set[str] = set()  # endpoints that have answered, and so are worth waiting for
 
 
-@dataclass(frozen=True)
-class Page:
-    """Part of a listing. Names are relative to the folder."""
+class S3:
+    """A file's version is its ETag, without the quotes."""
 
-    files: list[tuple[str, int, str]]  # name, size, version
-    folders: list[str]
-    last: bool
+    def canonical(self, uri: str) -> str:
+        bucket, key = _split(uri)
+        if "@" in bucket or (":" in bucket and "@" in key):
+            raise DataError("An s3:// URI cannot hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+        if not bucket:
+            raise DataError("it names no bucket. Write s3://bucket/key.", uri)
+        return f"s3://{bucket}/{key}"
+
+    def list(self, folder: str, stem: str) -> Iterator[Page]:
+        bucket, prefix = _split(folder)
+        query = {"Bucket": bucket, "Prefix": prefix + stem, "Delimiter": "/"}
+        while True:
+            reply = _retry(folder + stem, lambda client: client.api.list_objects_v2(**query))
+            yield _page(reply, prefix)
+            if not reply.get("IsTruncated"):
+                return
+            token = reply.get("NextContinuationToken")
+            if token in (None, query.get("ContinuationToken")):
+                raise DataError("the server does not continue its listing. It must support ListObjectsV2.", folder)
+            query["ContinuationToken"] = token
+
+    def stat(self, uri: str) -> Stamp | None:
+        bucket, key = _split(uri)
+        try:
+            reply = _retry(uri, lambda client: client.api.head_object(Bucket=bucket, Key=key))
+        except NotFound:
+            return None
+        if "ContentLength" not in reply:
+            raise DataError("the server gave no size for it, as S3 would. Check the endpoint.", uri)
+        return Stamp(reply["ContentLength"], _version(reply.get("ETag", "")))
+
+    def read_into(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> None:
+        _retry(uri, partial(_read_once, uri, *stamp, offset, view))
+
+    @contextmanager
+    def writing(self, uri: str) -> Iterator[Path]:
+        def upload(client: Client) -> None:
+            with open(temporary.name, "rb") as file:
+                client.api.upload_fileobj(file, *_split(uri))
+
+        with tempfile.NamedTemporaryFile(prefix="dali_torch-") as temporary:
+            yield Path(temporary.name)
+            try:
+                _retry(uri, upload)
+            except Denied:
+                raise PermissionError("access is denied: the credentials need s3:PutObject") from None
+
+    def delete(self, uri: str) -> None:
+        bucket, key = _split(uri)
+        _retry(uri, lambda client: client.api.delete_object(Bucket=bucket, Key=key))
 
 
-def split(uri: str) -> tuple[str, str]:
+def _split(uri: str) -> tuple[str, str]:
     """Bucket and key. Nothing in a key is special: `?`, `#` and `%` stand for themselves."""
-    bucket, _, key = uri.removeprefix(SCHEME).partition("/")
-    if "@" in bucket or (":" in bucket and "@" in key):
-        raise DataError("An s3:// URI cannot hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    if not bucket:
-        raise DataError("it names no bucket. Write s3://bucket/key.", uri)
-    return bucket, key
-
-
-def head(uri: str) -> tuple[int, str]:
-    """The size and version of an object."""
-    bucket, key = split(uri)
-    reply = _retry(uri, lambda client: client.api.head_object(Bucket=bucket, Key=key))
-    if "ContentLength" not in reply:
-        raise DataError("the server gave no size for it, as S3 would. Check the endpoint.", uri)
-    return reply["ContentLength"], _version(reply.get("ETag", ""))
-
-
-def list_pages(folder: str, stem: str) -> Iterator[Page]:
-    """What lies directly in `folder`, which ends with a slash, and begins with `stem`. In no particular order."""
-    bucket, prefix = split(folder)
-    query = {"Bucket": bucket, "Prefix": prefix + stem, "Delimiter": "/"}
-    while True:
-        reply = _retry(folder + stem, lambda client: client.api.list_objects_v2(**query))
-        yield _page(reply, prefix)
-        if not reply.get("IsTruncated"):
-            return
-        token = reply.get("NextContinuationToken")
-        if token in (None, query.get("ContinuationToken")):
-            raise DataError("the server does not continue its listing. It must support ListObjectsV2.", folder)
-        query["ContinuationToken"] = token
-
-
-def read_into(uri: str, size: int, version: str, offset: int, view: memoryview) -> None:
-    """Fill a non-empty `view` of bytes from `offset` of the object, which must still have this size and version."""
-    _retry(uri, partial(_read_once, uri, size, version, offset, view))
-
-
-def upload(path: str, uri: str) -> None:
-    def attempt(client: Client) -> None:
-        with open(path, "rb") as file:
-            client.api.upload_fileobj(file, *split(uri))
-
-    _retry(uri, attempt)
-
-
-def delete(uri: str) -> None:
-    bucket, key = split(uri)
-    _retry(uri, lambda client: client.api.delete_object(Bucket=bucket, Key=key))
+    return uri.removeprefix("s3://").partition("/")[::2]
 
 
 def _page(reply: dict[str, Any], prefix: str) -> Page:
     objects = (entry for entry in reply.get("Contents", ()) if not entry["Key"].endswith("/"))
     return Page(
-        [(entry["Key"].removeprefix(prefix), entry["Size"], _version(entry.get("ETag", ""))) for entry in objects],
+        {entry["Key"].removeprefix(prefix): Stamp(entry["Size"], _version(entry.get("ETag", ""))) for entry in objects},
         [entry["Prefix"].removeprefix(prefix)[:-1] for entry in reply.get("CommonPrefixes", ())],
         last=not reply.get("IsTruncated"),
     )
@@ -103,8 +104,8 @@ def _version(etag: str) -> str:
 
 
 def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview, client: Client) -> None:
-    with client.get(*split(uri), f"bytes={offset}-{offset + len(view) - 1}", version and f'"{version}"') as reply:
-        # With no Content-ByteRange, the server has ignored our range and is sending the whole object.
+    with client.get(*_split(uri), f"bytes={offset}-{offset + len(view) - 1}", version and f'"{version}"') as reply:
+        # With no Content-Range, the server has ignored our range and is sending the whole object.
         span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.content_range or "")
         start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.length or size)
         if total != size or (version and reply.etag and _version(reply.etag) != version):
@@ -130,7 +131,7 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
     from dali_torch.storage.s3 import client as s3_client
     from dali_torch.storage.s3.faults import FAULTS, diagnose
 
-    bucket, attempts = split(uri)[0], positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
+    bucket, attempts = _split(uri)[0], positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
     attempt, stop = 0, current_stop()
     while True:
         stop.pause()
