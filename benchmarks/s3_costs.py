@@ -26,10 +26,11 @@ from benchmarks.bucket import DELAY
 from benchmarks.contenders import ours
 from benchmarks.jobs import S3_PREFIX, SCRATCH
 from dali_torch.datasets.base import Dataset
+from dali_torch.formats.tfrecord.framing import TFRecord
 from dali_torch.order.sampling import Deal, Epoch
 from dali_torch.order.schedule import Dealt
 from dali_torch.sources.records import Records
-from dali_torch.sources.tfrecord.shards import Shard
+from dali_torch.sources.shards import Shard
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import ReadAhead, budget
 from tests import s3
@@ -97,7 +98,7 @@ class Simulated(dt.TFRecordDataset):
         sizes = np.random.default_rng(0).integers(record_bytes // 2, record_bytes * 3 // 2, -(-count // SHARDS))
         offsets = np.concatenate([[0], sizes.cumsum()])
         files = [File(f"s3://simulated/{number}", int(offsets[-1]), "") for number in range(SHARDS)]
-        self.records = Records([Shard(file.uri, file, offsets) for file in files], None)
+        self.records = Records([Shard(file.uri, file, offsets, TFRecord()) for file in files], None)
         self.size, self.block, self.remote_bytes = self.records.count, self.records.block, self.records.remote_bytes
 
     def schedule(self, rank: int, world_size: int) -> Dealt:

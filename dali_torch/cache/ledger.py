@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-_HEADER = struct.Struct("<QQQ")  # rows, bytes used, hand
+_HEADER = struct.Struct("<QQQ")  # rows, bytes used, and the next row to offer for eviction
 _ROW = struct.Struct("<16sQ")
 _SLOT = 32  # a header or a row, and its checksum
 _OVERHEAD = 4096  # an entry's checksum and row, and the unused end of its last disk block
@@ -32,11 +32,11 @@ class Entry(NamedTuple):
 
 
 class Ledger:
-    """Valid only inside `locked`. A hand goes round the rows, to offer each in turn for eviction."""
+    """Valid only inside `locked`. Its rows are offered for eviction in turn, round and round."""
 
     def __init__(self, descriptor: int, scan: Callable[[], Iterable[Entry]]) -> None:
         self._descriptor, self._scan = descriptor, scan
-        self.rows, self.used, self._hand = self._read(0, _HEADER) or self._rebuild()
+        self.rows, self.used, self._next_row = self._read(0, _HEADER) or self._rebuild()
 
     @classmethod
     @contextmanager
@@ -53,38 +53,38 @@ class Ledger:
             os.close(descriptor)
 
     def add(self, entry: Entry) -> None:
-        self._write(1 + self.rows, _sealed(_ROW.pack(*entry)))
+        self._write(1 + self.rows, _with_checksum(_ROW.pack(*entry)))
         self.rows, self.used = self.rows + 1, self.used + entry.cost
         self._save()
 
     def offer(self, evict: Callable[[Entry], bool]) -> None:
-        """Offer the entry under the hand to `evict`, and strike it out if that says it is gone. There must be one."""
-        self._hand %= self.rows
-        row, last = self._read(1 + self._hand, _ROW), self._read(self.rows, _ROW)
+        """Offer the next entry to `evict`, and strike it out if that says it is gone. There must be one."""
+        self._next_row %= self.rows
+        row, last = self._read(1 + self._next_row, _ROW), self._read(self.rows, _ROW)
         if row is None or last is None:
             self._rebuild()
             return
         if evict(Entry(*row)):
             self._write(0, bytes(_SLOT))  # the next two writes are not atomic: a kill between them forces a rebuild
-            self._write(1 + self._hand, _sealed(_ROW.pack(*last)))
+            self._write(1 + self._next_row, _with_checksum(_ROW.pack(*last)))
             self.rows, self.used = self.rows - 1, self.used - Entry(*row).cost
-        self._hand += 1
+        self._next_row += 1
         self._save()
 
     def _rebuild(self) -> tuple[int, int, int]:
         self._write(0, bytes(_SLOT))  # on a full disk this fails before the scan
         entries = list(self._scan())
-        self._write(1, b"".join(_sealed(_ROW.pack(*entry)) for entry in entries))
-        self.rows, self.used, self._hand = len(entries), sum(entry.cost for entry in entries), 0
+        self._write(1, b"".join(_with_checksum(_ROW.pack(*entry)) for entry in entries))
+        self.rows, self.used, self._next_row = len(entries), sum(entry.cost for entry in entries), 0
         self._save()
-        return self.rows, self.used, self._hand
+        return self.rows, self.used, self._next_row
 
     def _save(self) -> None:
-        self._write(0, _sealed(_HEADER.pack(self.rows, self.used, self._hand)))
+        self._write(0, _with_checksum(_HEADER.pack(self.rows, self.used, self._next_row)))
 
     def _read(self, slot: int, layout: struct.Struct) -> tuple[Any, ...] | None:
         data = os.pread(self._descriptor, _SLOT, slot * _SLOT)
-        return layout.unpack_from(data) if data == _sealed(data[: layout.size]) else None
+        return layout.unpack_from(data) if data == _with_checksum(data[: layout.size]) else None
 
     def _write(self, slot: int, data: bytes) -> None:
         write_all(self._descriptor, memoryview(data), slot * _SLOT)
@@ -96,5 +96,5 @@ def write_all(descriptor: int, view: memoryview, offset: int) -> None:
         view, offset = view[count:], offset + count
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + xxhash.xxh3_64_digest(data)

@@ -16,6 +16,7 @@ from dali_torch.cli.parallel import THREADS, Chunks, in_parallel
 from dali_torch.cli.salvage import Found, salvage
 from dali_torch.cli.sources import Pictures, total_size
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats.compression import inflate
 from dali_torch.formats.example.infer import survey
 from dali_torch.formats.example.parser import Parser
 from dali_torch.formats.tfrecord import framing as tfrecord
@@ -83,11 +84,11 @@ class _RecordFile:
 
     def read(self, chunks: Iterator[bytes], index: Callable[[], File | None]) -> None:
         try:
-            compressed, refusal = is_compressed(self._file), None
+            compressed, refusal = is_compressed(self._file, tfrecord.TFRecord()), None
         except DataError as error:  # It may be only the first header that is damaged.
             compressed, refusal = False, error
-        plain = tfrecord.inflate(chunks, self._file.uri) if compressed else chunks
-        for found in salvage(self._counted(plain), CHUNK_BYTES):  # The first batch must be enough to learn from.
+        plain = inflate(chunks, self._file.uri) if compressed else chunks
+        for found in salvage(self._counted(plain), CHUNK_BYTES):  # The features are inferred from the first chunk.
             self._check(found)
         if self._broken:
             cause = f"the compressed stream is damaged at or before this record ({self._broken}). {_COPY_AGAIN}"
@@ -147,7 +148,7 @@ class _RecordFile:
         sound = np.concatenate([starts[:0], *(run for run, _ in runs)])
         firsts, lengths = starts + HEADER, sizes - FRAMING
         if self._features is None and len(sound):
-            self._learn([buffer[firsts[row] :][: lengths[row]].tobytes() for row in sound[:_SURVEYED]])
+            self._infer_features([buffer[firsts[row] :][: lengths[row]].tobytes() for row in sound[:_SURVEYED]])
         if self._features:
             parser = Parser(self._features)
             for run, columns in self._passing(
@@ -156,7 +157,7 @@ class _RecordFile:
                 for column in self._picture_columns:
                     self._check_pictures(column, numbers[run], columns[column])
 
-    def _learn(self, payloads: list[bytes]) -> None:
+    def _infer_features(self, payloads: list[bytes]) -> None:
         """Any length is accepted for any feature, so that only malformed records and wrong kinds are refused."""
         summaries = [summary for summary in survey(payloads).summaries if summary.kinds]
         self._features = [summary.kinds[0](summary.key, (None,), sequence=summary.sequence) for summary in summaries]

@@ -11,7 +11,7 @@ from dali_torch.cli.output import inside, write
 from dali_torch.cli.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_source, total_size
 from dali_torch.errors import DataError
-from dali_torch.formats.tfrecord.framing import scan
+from dali_torch.formats.tfrecord.framing import TFRecord, scan
 from dali_torch.formats.tfrecord.index import format_index
 from dali_torch.native.jit import U8
 from dali_torch.sources.tfrecord.shards import open_shards
@@ -53,7 +53,7 @@ def _index_all(files: list[File], out: str | None) -> list[dict[str, Any] | Data
 
     def work(file: File, chunks: Chunks) -> dict[str, Any] | DataError:
         try:
-            if is_compressed(file):
+            if is_compressed(file, TFRecord()):
                 return {"file": file.uri, "index": None, "records": len(open_shards(file.uri)[0].offsets) - 1}
             bounds = scan(chunks(file), file.uri)
         except DataError as error:

@@ -1,4 +1,4 @@
-"""Finds the records of a damaged stream, where `formats.tfrecord.scan` stops at the first fault."""
+"""Finds the records of a damaged stream, where indexing stops at the first fault."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The records of many TFRecord files, local or remote, under one numbering."""
+"""The records of many files of one container, local or remote, under one numbering."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import numpy as np
 
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.errors import BadRow, DataError
-from dali_torch.formats.tfrecord.framing import FRAMING, HEADER, verify
 from dali_torch.native.jit import I64, U8, Mask, kernel
 from dali_torch.sources.reader import Request
-from dali_torch.sources.tfrecord.shards import Shard
+from dali_torch.sources.shards import Shard
 from dali_torch.storage.local import OpenFiles, ReadFailed, gather, read_buffer
 from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, ByteRange, copy_ranges
 from dali_torch.storage.stop import current_stop
@@ -39,7 +38,7 @@ def _extents(ids: I64, firsts: I64, bounds: I64) -> tuple[I64, I64, I64]:
 
 @kernel
 def _runs(ids: I64, firsts: I64, bounds: I64, remote: Mask, block: int) -> I64:
-    """Sorted ids as rows of (shard, start of the block, end of the block, offset, size), without the local ones."""
+    """For each run of neighbours among the sorted ids that are remote: shard, block start and end, offset, size."""
     runs, count = np.empty((len(ids), 5), np.int64), 0
     shard = block_start = block_end = limit = 0
     for sample in ids:
@@ -62,14 +61,20 @@ def _runs(ids: I64, firsts: I64, bounds: I64, remote: Mask, block: int) -> I64:
 
 
 class Records:
+    """Records are numbered through the shards in turn, and `firsts` has each shard's first number.
+
+    `bounds` joins the shards' boundaries, so record `i` of shard `s` lies from `bounds[i + s]` to the next boundary.
+    Remote records are shuffled and cached in blocks of `block` neighbours. `remote_bytes` is the mean to fetch for one.
+    """
+
     def __init__(self, shards: list[Shard], cache: BlockCache | None) -> None:
         self.names, self.files = [shard.name for shard in shards], [shard.file for shard in shards]
         self.firsts = np.cumsum([0] + [len(shard.offsets) - 1 for shard in shards])
         self.bounds = np.concatenate([shard.offsets for shard in shards])
-        self.count = int(self.firsts[-1])
+        self.count, self._container = int(self.firsts[-1]), shards[0].container
         self.mean_size = sum(file.size for file in self.files) / max(self.count, 1)
         self.remote_bytes = sum(file.size for file in self.files if file.remote) / max(self.count, 1)
-        self.block = int(BLOCK_BYTES // max(self.mean_size, FRAMING)) + 1
+        self.block = int(BLOCK_BYTES // max(self.mean_size, 1)) + 1
         self._remote, self._cache = np.array([file.remote for file in self.files]), cache
 
     def extents(self, ids: I64) -> tuple[I64, I64, I64]:
@@ -85,7 +90,10 @@ class Records:
         return sizes * self._remote[shards]
 
     def ranges(self, ids: I64) -> list[ByteRange]:
-        """None crosses a block. With a cache each is a whole block, since those are the same in every epoch."""
+        """The requests that fetch the remote records among sorted, distinct `ids`. No request crosses a block's end.
+
+        With a cache each is for a whole block, since those are the same in every epoch.
+        """
         shards, block_starts, block_ends, offsets, sizes = _runs(
             ids, self.firsts, self.bounds, self._remote, self.block
         ).T
@@ -102,7 +110,7 @@ class Records:
         return ranges
 
     def read(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
-        """A buffer, and the start and size in it of each payload. Both checksums have been verified."""
+        """A buffer, and the start and size in it of each payload. The container's checksums have been verified."""
         shards, offsets, sizes = self.extents(request.ids)
         ends = sizes.cumsum()
         starts, local = ends - sizes, ~self._remote[shards] if self.remote_bytes else slice(None)
@@ -116,8 +124,7 @@ class Records:
         except ReadFailed as failed:
             cause = "it cannot be read: the file was cut short after it was opened, or its disk failed. Restore it."
             raise DataError(cause, *self.locate(int(request.ids[local][failed.args[0]]))) from None
-        verify(buffer, starts, sizes)
-        return buffer, starts + HEADER, sizes - FRAMING
+        return buffer, *self._container.unframe(buffer, starts, sizes)
 
     def _read_remote(self, request: Request, remote: np.ndarray, sizes: I64, buffer: U8, starts: I64) -> None:
         if request.staged is not None and request.staging:
@@ -136,9 +143,10 @@ class Records:
         copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
 
     def warm(self) -> None:
+        """Compile the kernels that `read` uses."""
         nothing, buffer = np.empty(0, np.int64), np.empty(0, np.uint8)
         gather(*self.extents(nothing), buffer, nothing)
-        verify(buffer, nothing, nothing)
+        self._container.unframe(buffer, nothing, nothing)
 
     def payloads(self, ids: I64) -> list[bytes]:
         """For looking at a sample of the data. Damaged records are left out: an epoch reports them."""

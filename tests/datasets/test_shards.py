@@ -50,7 +50,7 @@ def packed(tmp_path):
 def scans(monkeypatch):
     """The name of each file that is scanned."""
     names, scan = [], tfrecord.scan
-    monkeypatch.setattr(tfrecord, "scan", lambda chunks, name: names.append(name) or scan(chunks, name))
+    monkeypatch.setattr(tfrecord.TFRecord, "scan", lambda _, chunks, name: names.append(name) or scan(chunks, name))
     return names
 
 
@@ -176,7 +176,7 @@ def test_many_files_with_few_descriptors(tmp_path):
 
 
 def test_a_terminal_gets_a_progress_bar(plain, monkeypatch, capsys):
-    monkeypatch.setattr(shards, "_BAR_DELAY_SECONDS", 0)
+    monkeypatch.setattr("dali_torch.sources.shards._BAR_DELAY_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     open_shards(plain)
     assert "Indexing: 100%" in capsys.readouterr().err

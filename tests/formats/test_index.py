@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from dali_torch.cache.indexes import pack_index, unpack_index
 from dali_torch.errors import DataError
 from dali_torch.formats.tfrecord.framing import scan
-from dali_torch.formats.tfrecord.index import format_index, pack_index, read_index, unpack_index
+from dali_torch.formats.tfrecord.index import format_index, read_index
 from tests.records import write_index, write_records
 
 TEXT = "0 20\n20 100\n120 16\n"

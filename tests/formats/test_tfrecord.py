@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tfrecord.writer import TFRecordWriter
 
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats import compression
 from dali_torch.formats.tfrecord import framing as tfrecord
 from tests.records import frame, pack
 
@@ -27,7 +28,7 @@ def pieces(data, size):
 def bounds_of(data, chunk=1000):
     chunks = pieces(data, chunk)
     if tfrecord.is_compressed(data[: tfrecord.SNIFF_SIZE], "data"):
-        chunks = tfrecord.inflate(chunks, "data")
+        chunks = compression.inflate(chunks, "data")
     return tfrecord.scan(chunks, "data")
 
 
@@ -86,7 +87,7 @@ def test_plain_files_that_begin_with_compression_magic(size):
 
 def test_gzip_members_and_padding():
     data = gzip.compress(STREAM[:30]) + gzip.compress(b"") + gzip.compress(STREAM[30:]) + bytes(100)
-    assert b"".join(tfrecord.inflate(pieces(data, 9), "data")) == STREAM
+    assert b"".join(compression.inflate(pieces(data, 9), "data")) == STREAM
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
@@ -134,10 +135,10 @@ def test_a_record_above_the_limit(length, before):
 
 
 def test_a_bomb_is_refused_early(monkeypatch):
-    monkeypatch.setattr(tfrecord, "INFLATION_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr(compression, "INFLATION_ALLOWANCE", 1 << 20)
     member = gzip.compress(frame(bytes(1 << 20)))
     assert len(bounds_of(member)) == 2
     chunks = iter([member] * 1000)
     with pytest.raises(DataError, match="inflates past the limit"):
-        tfrecord.scan(tfrecord.inflate(chunks, "data"), "data")
+        tfrecord.scan(compression.inflate(chunks, "data"), "data")
     assert len(list(chunks)) > 990

@@ -18,7 +18,9 @@ import numpy as np
 from tfrecord.writer import TFRecordWriter
 
 from dali_torch.batch.features import Bytes, Float32, Image, Int64, Raw, Record
+from dali_torch.cache.indexes import pack_index, unpack_index
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats import compression
 from dali_torch.formats.contents import Malformed, read_contents
 from dali_torch.formats.example.infer import survey
 from dali_torch.formats.example.parser import Parser
@@ -71,7 +73,7 @@ def framing(count, seed):
             step = rng.choice([11, 64, 5000]) if len(data) < 300 else 700
             chunks = [data[at : at + step] for at in range(0, len(data), step)]
             if tfrecord.is_compressed(data[: tfrecord.SNIFF_SIZE], "data"):
-                tfrecord.scan(tfrecord.inflate(chunks, "data"), "data")
+                tfrecord.scan(compression.inflate(chunks, "data"), "data")
             else:
                 bounds = tfrecord.scan(chunks, "data")
                 assert bounds[-1] == len(data), data
@@ -111,10 +113,10 @@ def cached_index(count, seed):
         bounds = rng.choice(samples)
         if forged := rng.random() < 0.5:  # Wrong numbers under a right checksum.
             body = mutate(rng, bounds.tobytes())
-            data = index.pack_index(np.frombuffer(body, np.int64, len(body) // 8), b"key")
+            data = pack_index(np.frombuffer(body, np.int64, len(body) // 8), b"key")
         else:
-            data = mutate(rng, index.pack_index(bounds, b"key"))
-        found = index.unpack_index(data, b"key", int(bounds[-1]))
+            data = mutate(rng, pack_index(bounds, b"key"))
+        found = unpack_index(data, b"key", int(bounds[-1]))
         if found is not None:
             assert forged or found.tolist() == bounds.tolist(), data
             assert found.tolist() == sorted(found.tolist()) and (found[0], found[-1]) == (0, bounds[-1]), data

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from dali_torch.cache.blocks import BlockCache
+from dali_torch.formats.tfrecord.framing import TFRecord
 from dali_torch.sources import records
-from dali_torch.sources.tfrecord.shards import Shard
+from dali_torch.sources.shards import Shard
 from dali_torch.storage.readahead import BLOCK_BYTES, ReadAhead
 
 
@@ -31,7 +32,7 @@ def source(random, shard_sizes, cache=None, remote=lambda shard: True):
     """The records, and the bytes of each."""
     contents = [[random.bytes(size) for size in sizes] for sizes in shard_sizes]
     shards = [
-        Shard("", Stored(str(shard), b"".join(own), remote(shard)), np.cumsum([0, *map(len, own)]))
+        Shard("", Stored(str(shard), b"".join(own), remote(shard)), np.cumsum([0, *map(len, own)]), TFRecord())
         for shard, own in enumerate(contents)
     ]
     return records.Records(shards, cache), [record for own in contents for record in own]

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats.container import SNIFF_SIZE
 from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
 from dali_torch.native.jit import I64, U8, inline, kernel, load_le32, load_le64
 
 HEADER = 12
 FRAMING = 16
 MAX_PAYLOAD = 2**31  # Protobuf's own limit on a message.
-SNIFF_SIZE = 512
-
-# A file may inflate to the allowance plus the ratio times its compressed bytes. Deflate reaches 1,032 to 1.
-INFLATION_ALLOWANCE = 2**31
-INFLATION_RATIO = 200
-_INFLATE_STEP = 2**15  # Compressed bytes a call, which bounds its output at 33 MB.
 
 _BAD_HEADER, _WRONG_SIZE, _BAD_PAYLOAD, _TOO_LARGE = -1, -2, -3, -4
 _COPY_AGAIN = "Copy or download the file again."
@@ -164,26 +159,12 @@ def _not_records(head: bytes, name: str) -> DataError:
     return DataError(f"{fault}, so the file is damaged or is not a TFRecord file. {_COPY_AGAIN}", name, 0)
 
 
-def inflate(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
-    """The plain bytes of a GZIP or ZLIB stream of any number of members. Damage raises `zlib.error`, for `scan`."""
-    member = None
-    room = INFLATION_ALLOWANCE
-    for chunk in chunks:
-        for at in range(0, len(chunk), _INFLATE_STEP):
-            data = chunk[at : at + _INFLATE_STEP]
-            room += INFLATION_RATIO * len(data)
-            while data := data if member else data.lstrip(b"\0"):  # Zeros may pad a member.
-                member = member or zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
-                plain = member.decompress(data)
-                room -= len(plain)
-                if room < 0:
-                    limit = f"{INFLATION_ALLOWANCE >> 30} GiB plus {INFLATION_RATIO} times its size"
-                    raise DataError(
-                        f"it inflates past the limit of {limit}. If it is sound, decompress it first.", name
-                    )
-                yield plain
-                data = member.unused_data
-                if member.eof:
-                    member = None
-    if member:
-        raise zlib.error("it is cut short")
+class TFRecord:
+    """TFRecord as a `Container`."""
+
+    suffix = ".tfrecord"
+    is_compressed, scan = staticmethod(is_compressed), staticmethod(scan)
+
+    def unframe(self, buffer: U8, starts: I64, sizes: I64) -> tuple[I64, I64]:
+        verify(buffer, starts, sizes)
+        return starts + HEADER, sizes - FRAMING

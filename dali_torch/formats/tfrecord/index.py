@@ -1,17 +1,15 @@
-"""Indexes of TFRecord files: the text of tfrecord2idx and DALI, and the binary form that the cache keeps."""
+"""Indexes of TFRecord files, in the text form of tfrecord2idx and DALI."""
 
 from __future__ import annotations
 
 import codecs
 
 import numpy as np
-import xxhash
 
 from dali_torch.errors import DataError
 from dali_torch.formats.tfrecord.framing import FRAMING, MAX_PAYLOAD
 from dali_torch.native.jit import I64, U8, inline, kernel
 
-CACHE_MAGIC = b"DTINDEX1"  # Its last byte is the version.
 REMAKE = "Make the index again, or remove it and one is built."
 _TAB, _LF, _CR, _SPACE, _ZERO, _NINE = b"\t\n\r 09"
 _MAX_NUMBER = 10**17  # Keeps every sum inside an int64.
@@ -109,30 +107,7 @@ def _write_lines(bounds: I64, text: U8) -> int:
 
 def format_index(bounds: I64) -> bytes:
     """The text that tfrecord2idx writes for these record boundaries."""
-    if not _ascending(bounds):
+    if not len(bounds) or bounds[0] or bounds.min() or (np.diff(bounds) < FRAMING).any():
         raise ValueError("Record boundaries must rise from 0.")
     text = np.empty(2 * len(f"{bounds[-1]} ") * len(bounds), np.uint8)
     return text[_write_lines(bounds, text) :].tobytes()
-
-
-def pack_index(bounds: I64, key: bytes) -> bytes:
-    """The magic, an XXH3-64 of `key` and of the rest, then the boundaries as little-endian int64."""
-    body = bounds.astype("<i8", copy=False).tobytes()
-    return CACHE_MAGIC + _checksum(body, key) + body
-
-
-def unpack_index(data: bytes, key: bytes, data_size: int) -> I64 | None:
-    """What `pack_index` was given. None if `data` is damaged, of another version or for another file."""
-    body = memoryview(data)[16:]
-    if data[:16] != CACHE_MAGIC + _checksum(body, key) or len(body) % 8:
-        return None
-    bounds = np.frombuffer(body, "<i8").astype(np.int64)
-    return bounds if _ascending(bounds) and bounds[-1] == data_size else None
-
-
-def _checksum(body: bytes | memoryview, key: bytes) -> bytes:
-    return xxhash.xxh3_64_digest(body, seed=xxhash.xxh3_64_intdigest(key))
-
-
-def _ascending(bounds: I64) -> bool:
-    return len(bounds) > 0 and bounds[0] == 0 and bounds.min() == 0 and bool((np.diff(bounds) >= FRAMING).all())

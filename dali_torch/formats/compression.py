@@ -1,0 +1,36 @@
+"""GZIP and ZLIB streams, whatever they hold."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+from dali_torch.errors import DataError
+
+# A file may inflate to the allowance plus the ratio times its compressed bytes. Deflate reaches 1,032 to 1.
+INFLATION_ALLOWANCE = 2**31
+INFLATION_RATIO = 200
+_INFLATE_STEP = 2**15  # Compressed bytes a call, which bounds its output at 33 MB.
+
+
+def inflate(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The plain bytes of a GZIP or ZLIB stream of any number of members. Damage raises `zlib.error`."""
+    member = None
+    room = INFLATION_ALLOWANCE
+    for chunk in chunks:
+        for at in range(0, len(chunk), _INFLATE_STEP):
+            data = chunk[at : at + _INFLATE_STEP]
+            room += INFLATION_RATIO * len(data)
+            while data := data if member else data.lstrip(b"\0"):  # Zeros may pad a member.
+                member = member or zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+                plain = member.decompress(data)
+                room -= len(plain)
+                if room < 0:
+                    limit = f"{INFLATION_ALLOWANCE >> 30} GiB plus {INFLATION_RATIO} times its size"
+                    raise DataError(
+                        f"it inflates past the limit of {limit}. If it is sound, decompress it first.", name
+                    )
+                yield plain
+                data = member.unused_data
+                if member.eof:
+                    member = None
+    if member:
+        raise zlib.error("it is cut short")
