@@ -12,7 +12,7 @@ import numpy as np
 
 from dali_torch.batch.features import Bytes, ValueList
 from dali_torch.cache.indexes import is_compressed
-from dali_torch.cli.parallel import THREADS, Chunks, in_parallel
+from dali_torch.storage.parallel import THREADS, Chunks, in_parallel
 from dali_torch.cli.salvage import Found, salvage
 from dali_torch.cli.sources import Pictures, total_size
 from dali_torch.errors import BadRow, DataError

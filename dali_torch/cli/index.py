@@ -8,7 +8,7 @@ from typing import Any
 from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.output import inside, write
-from dali_torch.cli.parallel import Chunks, in_parallel
+from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_source, total_size
 from dali_torch.errors import DataError
 from dali_torch.formats.tfrecord.framing import TFRecord, scan

@@ -12,7 +12,7 @@ from tfrecord.writer import TFRecordWriter
 
 from dali_torch.cli.console import Result, counted, in_bytes
 from dali_torch.cli.output import inside, staged, write
-from dali_torch.cli.parallel import Chunks, in_parallel
+from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_pictures, total_size
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.tfrecord.index import format_index
