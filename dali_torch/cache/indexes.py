@@ -18,7 +18,7 @@ from dali_torch.errors import DataError
 from dali_torch.formats.compression import inflate
 from dali_torch.formats.container import SNIFF_SIZE, Container
 from dali_torch.native.jit import I64
-from dali_torch.storage.disk import stamp_of, write_atomically
+from dali_torch.storage.disk import save, stamp_of, write_atomically
 from dali_torch.storage.files import File, file_at
 
 FREE_RESERVE = 256 << 20  # Inflating stops before it leaves less than this on the disk.
@@ -60,8 +60,8 @@ def try_build(file: File, container: Container, chunks: Callable[[File], Iterabl
             plain, offsets = _inflate(file, container, chunks(file))
         else:
             plain, offsets = file, container.scan(chunks(file), file.uri)
-        with suppress(OSError), write_atomically(_path("indexes", plain, container)) as saved:
-            saved.write_bytes(pack_index(offsets, _key(plain, container)))
+        with suppress(OSError):
+            save(_path("indexes", plain, container), pack_index(offsets, _key(plain, container)))
         return plain, offsets
 
 

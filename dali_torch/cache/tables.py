@@ -11,6 +11,7 @@ import shutil
 import struct
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -43,16 +44,12 @@ class TableStore:
             self._room = min(limit, size + shutil.disk_usage(folder).free - _KEEP_FREE)
             self.writable = size < self._room
         except OSError:
-            self._open(folder, os.O_RDONLY)
+            with suppress(OSError):
+                self._open(folder, os.O_RDONLY)
 
     def _open(self, folder: Path, flags: int) -> None:
         for name, extra in (("index", 0), ("values", os.O_APPEND)):
-            try:
-                descriptor = os.open(folder / name, flags | extra, 0o666)
-            except OSError:
-                if flags == os.O_RDONLY:
-                    return
-                raise
+            descriptor = os.open(folder / name, flags | extra, 0o666)
             weakref.finalize(self, os.close, descriptor)
             if hasattr(os, "posix_fadvise"):  # Read-ahead would fill the page cache with the index's holes.
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)

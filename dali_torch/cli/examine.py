@@ -12,7 +12,6 @@ import numpy as np
 
 from dali_torch.batch.features import Bytes, ValueList
 from dali_torch.cache.indexes import is_compressed
-from dali_torch.storage.parallel import THREADS, Chunks, in_parallel
 from dali_torch.cli.salvage import Found, salvage
 from dali_torch.cli.sources import Pictures, total_size
 from dali_torch.errors import BadRow, DataError
@@ -24,6 +23,7 @@ from dali_torch.formats.tfrecord.framing import FRAMING, HEADER
 from dali_torch.formats.tfrecord.index import REMAKE, read_index
 from dali_torch.native.jit import I64, U8
 from dali_torch.storage.files import CHUNK_BYTES, File
+from dali_torch.storage.parallel import THREADS, Chunks, in_parallel
 
 _SURVEYED = 64
 _USUAL_KEY = "image/encoded"

@@ -8,7 +8,6 @@ from typing import Any
 from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.output import inside, write
-from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_source, total_size
 from dali_torch.errors import DataError
 from dali_torch.formats.tfrecord.framing import TFRecord, scan
@@ -16,6 +15,7 @@ from dali_torch.formats.tfrecord.index import format_index
 from dali_torch.native.jit import U8
 from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.files import File
+from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.storage.paths import Finder, to_uri
 
 

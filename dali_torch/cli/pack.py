@@ -12,7 +12,6 @@ from tfrecord.writer import TFRecordWriter
 
 from dali_torch.cli.console import Result, counted, in_bytes
 from dali_torch.cli.output import inside, staged, write
-from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.cli.sources import Pictures, find_pictures, total_size
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.tfrecord.index import format_index
@@ -20,6 +19,7 @@ from dali_torch.images.decode import Encoded
 from dali_torch.native.jit import I64
 from dali_torch.order.sampling import Epoch
 from dali_torch.storage.errors import NotFound
+from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.storage.paths import Finder
 from dali_torch.storage.stores import store_of, to_uri
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_torch.formats.tfrecord.crc import masked_crc_of_word
-from dali_torch.formats.tfrecord.framing import FRAMING, HEADER, MAX_PAYLOAD
-from dali_torch.native.jit import I64, U8, kernel, load_le32, load_le64
+from dali_torch.formats.tfrecord.framing import FRAMING, HEADER, size_at
+from dali_torch.native.jit import I64, U8, kernel
 
 
 class Found(NamedTuple):
@@ -27,15 +26,14 @@ def _find(data: U8, starts: I64, sizes: I64) -> tuple[int, int, int]:
     """Returns the count of whole records, where the search stopped, and how many bytes it needs from there."""
     at = count = 0
     while at + HEADER <= len(data):
-        length = load_le64(data, at)
-        if length > np.uint64(MAX_PAYLOAD) or masked_crc_of_word(length) != load_le32(data, at + 8):
+        size = size_at(data, at)
+        if size < 0:
             at += 1
             continue
-        size = np.int64(length) + FRAMING
         if size > len(data) - at:
-            return count, at, size  # type: ignore[return-value]
+            return count, at, size
         starts[count], sizes[count] = at, size
-        count, at = count + 1, at + size  # type: ignore[assignment]
+        count, at = count + 1, at + size
     return count, at, HEADER
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from dali_torch.cli.output import inside
 from dali_torch.sources.tfrecord.pairing import find_data
-from dali_torch.storage.disk import stamp_of
 from dali_torch.storage.errors import NotFound
-from dali_torch.storage.files import File
+from dali_torch.storage.files import File, file_at
 from dali_torch.storage.paths import Finder
 from dali_torch.storage.stores import is_remote, to_uri
 
@@ -31,7 +30,9 @@ def find_pictures(folder: str) -> Pictures:
     root = inside(to_uri(folder), "")
     if not is_remote(root):
         dataset = ImageFolder(root)
-        return Pictures(root, dataset.classes, [_local(path) for path, _ in dataset.samples], dataset.targets)
+        # A broken link gets a stand-in, so that it is reported with the other bad pictures.
+        files = [file_at(path) or File(path, 1, "") for path, _ in dataset.samples]
+        return Pictures(root, dataset.classes, files, dataset.targets)
     files = Finder().find(f"{root}*/**", lambda name: name.lower().endswith(IMG_EXTENSIONS))
     names = [file.uri.removeprefix(root).partition("/")[0] for file in files]
     numbers = {name: number for number, name in enumerate(sorted(set(names)))}
@@ -52,10 +53,3 @@ def find_source(finder: Finder, paths: list[str], split: str | None) -> list[Fil
 
 def total_size(files: list[File]) -> int:
     return sum(file.size for file in files)
-
-
-def _local(path: str) -> File:
-    try:
-        return File(path, *stamp_of(os.stat(path)))
-    except OSError:  # A broken link, which is reported with the other bad pictures.
-        return File(path, 1, "")

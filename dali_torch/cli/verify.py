@@ -19,10 +19,8 @@ def run(paths: list[str], index_path: str | None, keys: list[str] | None, split:
     if isinstance(source, Pictures):
         files, found = len(source.files), examine("Verifying", source, _decode, keys)
     else:
-        files, found = (
-            len(source),
-            examine("Verifying", source, _decode, keys, index_finder(finder, source, index_path)),
-        )
+        index_of = index_finder(finder, source, index_path)
+        files, found = len(source), examine("Verifying", source, _decode, keys, index_of)
     read = f"{counted(files, 'file')}, {counted(found.records, 'record')}, {counted(found.pictures, 'sound picture')}"
     return Result(
         {"files": files, "records": found.records, "pictures": found.pictures, "problems": listed(found.problems)},

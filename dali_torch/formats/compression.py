@@ -11,6 +11,14 @@ INFLATION_RATIO = 200
 _INFLATE_STEP = 2**15  # Compressed bytes a call, which bounds its output at 33 MB.
 
 
+def begins_compressed(head: bytes) -> bool:
+    try:
+        zlib.decompressobj().decompress(head)
+    except zlib.error:
+        return head.startswith(b"\x1f\x8b\x08")
+    return len(head) >= 8
+
+
 def inflate(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
     """The plain bytes of a GZIP or ZLIB stream of any number of members. Damage raises `zlib.error`."""
     member = None

@@ -1,7 +1,5 @@
 """What a file format that holds records end to end must offer, for them to be indexed and read in any order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """The store of local files, which may lie on a network mount. A file's version is its time of last modification."""
 
-from __future__ import annotations
-
 import os
 import stat
 import uuid
@@ -66,6 +64,11 @@ def write_atomically(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save(path: Path, content: bytes) -> None:
+    with write_atomically(path) as partial:
+        partial.write_bytes(content)
 
 
 def stamp_of(status: os.stat_result) -> Stamp:

@@ -1,17 +1,19 @@
 """Work on many files at once, under one progress bar."""
 
-from __future__ import annotations
-
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TypeVar
 
-from dali_torch.cli.console import progress
+from tqdm import tqdm
+
 from dali_torch.storage.files import File
 
 THREADS = min((os.cpu_count() or 1) + 2, 16)  # Each holds a few chunks.
+_BAR_DELAY = 1  # Seconds.
 
 Chunks = Callable[[File], Iterator[bytes]]
 _Item = TypeVar("_Item")
@@ -19,9 +21,12 @@ _Result = TypeVar("_Result")
 
 
 def in_parallel(
-    label: str, work: Callable[[_Item, Chunks], _Result], items: Sequence[_Item], total_bytes: int
+    label: str, work: Callable[[_Item, Chunks], _Result], items: Sequence[_Item], total: int, threads: int = THREADS
 ) -> list[_Result]:
-    """The results in order. `work` reads through its second argument, which stops it after an error or Ctrl-C."""
+    """The results in order. `work` reads through its second argument, which stops it after an error or Ctrl-C.
+
+    A terminal is shown how many of `total` bytes have been read that way.
+    """
     stop, counting = threading.Event(), threading.Lock()
 
     def chunks(file: File) -> Iterator[bytes]:
@@ -29,10 +34,13 @@ def in_parallel(
             if stop.is_set():
                 raise CancelledError
             yield chunk
-            with counting:
-                bar.update(len(chunk))
+            if bar is not None:
+                with counting:
+                    bar.update(len(chunk))
 
-    with progress(label, total_bytes) as bar, ThreadPoolExecutor(THREADS) as pool:
+    shown = total and sys.stderr and sys.stderr.isatty()  # Even a disabled bar would leave a thread running.
+    progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=_BAR_DELAY) if shown else nullcontext()
+    with progress as bar, ThreadPoolExecutor(threads, "dali_torch-open") as pool:
         try:
             return list(pool.map(lambda item: work(item, chunks), items))
         finally:

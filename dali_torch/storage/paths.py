@@ -27,6 +27,13 @@ _MISSING_SHOWN = 5
 _LOOKUP_PAGES = 10
 
 
+def to_uris(path: Paths) -> list[str]:
+    """One path or several, each as `to_uri` gives it."""
+    if uris := [to_uri(path)] if isinstance(path, str | bytes | os.PathLike) else list(map(to_uri, path)):
+        return uris
+    raise NotFound("The list of paths is empty. Give a file, a folder or a glob.")
+
+
 class Finder:
     """Finds files. It remembers listings, so use one while opening a dataset and then drop it. Thread-safe."""
 
@@ -38,10 +45,7 @@ class Finder:
 
         `keep` is asked about the name of each file that a folder or a glob matches, and about no other.
         """
-        entries = [path] if isinstance(path, str | bytes | os.PathLike) else list(path)
-        if not entries:
-            raise NotFound("The list of paths is empty. Give a file, a folder or a glob.")
-        return [file for entry in entries for file in self._find(to_uri(entry), keep)]
+        return [file for uri in to_uris(path) for file in self._find(uri, keep)]
 
     def get(self, uri: PathLike) -> File | None:
         """The file of exactly this name, if there is one."""

@@ -1,7 +1,5 @@
 """What a place that holds files must offer. `stores.py` chooses one by a URI's scheme."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path

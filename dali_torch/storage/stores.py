@@ -1,7 +1,5 @@
 """Which store a path belongs to. A new store is a class that follows `Store`, and a line in `_REMOTE`."""
 
-from __future__ import annotations
-
 import os
 import re
 

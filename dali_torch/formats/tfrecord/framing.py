@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats.compression import begins_compressed
 from dali_torch.formats.container import SNIFF_SIZE
 from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
 from dali_torch.native.jit import I64, U8, inline, kernel, load_le32, load_le64
@@ -46,7 +47,8 @@ _LOOKALIKES = {
 
 
 @inline
-def _framed_size(data: U8, at: int) -> int:
+def size_at(data: U8, at: int) -> int:
+    """For kernels: the framed size of the record whose header is at `at`, or a negative code for its fault."""
     length = load_le64(data, at)
     if masked_crc_of_word(length) != load_le32(data, at + 8):
         return _BAD_HEADER
@@ -59,7 +61,7 @@ def _first_fault(buffer: U8, starts: I64, sizes: I64) -> tuple[int, int]:
         start, size = starts[row], sizes[row]
         if start < 0 or size < FRAMING or size > len(buffer) - start:
             return row, _WRONG_SIZE
-        stored = _framed_size(buffer, start)
+        stored = size_at(buffer, start)
         if stored != size:
             return row, stored if stored < 0 else _WRONG_SIZE
         end = start + size - 4
@@ -82,7 +84,7 @@ def _follow_headers(data: U8, ends: I64) -> tuple[int, int]:
     """Note where each record ends whose header lies in `data`. Returns their count and any fault."""
     at = count = 0
     while at + HEADER <= len(data):
-        size = _framed_size(data, at)
+        size = size_at(data, at)
         if size < 0:
             return count, size
         at += size
@@ -136,17 +138,9 @@ def is_compressed(head: bytes, name: str) -> bool:
     # A plain file can begin with either magic number, so its checksum is asked first.
     if not head or framed_size(head) is not None:
         return False
-    if head.startswith(b"\x1f\x8b\x08") or _is_zlib(head):
+    if begins_compressed(head):
         return True
     raise _not_records(head, name)
-
-
-def _is_zlib(head: bytes) -> bool:
-    try:
-        zlib.decompressobj().decompress(head)
-    except zlib.error:
-        return False
-    return len(head) >= 8
 
 
 def _not_records(head: bytes, name: str) -> DataError:

@@ -28,11 +28,9 @@ from dali_torch.sources.cifar.settings import (
     settings_for_fetching,
     settings_for_loading,
 )
-from dali_torch.storage.disk import write_atomically
+from dali_torch.storage.disk import save
 from dali_torch.storage.download import download as download_bytes
 from dali_torch.storage.download import locked, without_query
-
-__all__ = ["Cifar", "CifarUnavailable", "fetch_cifar", "load_cifar"]
 
 Name = Literal["CIFAR10", "CIFAR100"]
 
@@ -169,11 +167,11 @@ class _Location:
             content, files = self._download()
             files.check(self.verify)
             if archive:
-                _write(archive, content)
+                save(archive, content)
         if folder:
             for name, content in files.contents.items():
                 if overwrite or not (folder / name).exists():
-                    _write(folder / name, content)
+                    save(folder / name, content)
 
     def _read_whole(self, path: Path | None) -> tuple[Files | None, DataError | None]:
         """Both splits of the Python version if they are sound, else the damage; neither if they are missing."""
@@ -206,8 +204,3 @@ class _Location:
             return [place]
         layouts = python_layout(self.name), binary_layout(self.name)
         return [*(place / each.folder for each in layouts), place, *(place / each.archive for each in layouts)]
-
-
-def _write(path: Path, content: bytes) -> None:
-    with write_atomically(path) as partial:
-        partial.write_bytes(content)

@@ -60,17 +60,17 @@ class Files:
     source: str
 
     def parse(self, train: bool, verify: bool) -> Cifar:
-        layout = self.layout
+        layout, source = self.layout, self.source
         if verify and layout.md5s:
             for name in layout.files(train):
                 if (found := md5_of(self.contents[name])) != layout.md5s[name]:
                     raise DataError(
                         f"its md5 is {found}, not {layout.md5s[name]}. "
                         "Copy or download it again, or pass verify=False if it is other data in the same layout.",
-                        self._path(name),
+                        f"{source}/{name}",
                     )
-        classes = layout.parse_classes(self.contents[layout.meta], self._path(layout.meta))
-        batches = [layout.parse_batch(self.contents[n], self._path(n), len(classes)) for n in layout.batches(train)]
+        classes = layout.parse_classes(self.contents[layout.meta], f"{source}/{layout.meta}")
+        batches = [layout.parse_batch(self.contents[n], f"{source}/{n}", len(classes)) for n in layout.batches(train)]
         data = cifar.interleave([pictures for pictures, _ in batches])
         return Cifar(data, [label for _, labels in batches for label in labels], classes, self.source)
 
@@ -79,9 +79,6 @@ class Files:
         for train in (True, False):
             self.parse(train, verify)
         return self
-
-    def _path(self, name: str) -> str:
-        return f"{self.source}/{name}"
 
 
 def torchvision_class(name: str) -> type[torchvision.datasets.CIFAR10]:

@@ -11,7 +11,7 @@ from dali_torch.errors import DataError
 from dali_torch.sources.tfrecord import tfds
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.files import File
-from dali_torch.storage.paths import Finder, PathLike, Paths, to_uri
+from dali_torch.storage.paths import Finder, Paths, to_uri, to_uris
 
 _INDEX_SUFFIXES = (".idx", ".tfindex", ".index")
 _BESIDE_SUFFIXES = (".idx", ".tfindex")
@@ -29,26 +29,23 @@ def is_data(name: str) -> bool:
 
 def find_data(finder: Finder, path: Paths, split: str | None = None) -> list[File]:
     """The record files of `path`, in order. A TFDS folder gives those of one split."""
-    entries = [path] if isinstance(path, str | bytes | os.PathLike) else list(path)
-    if not entries:
-        raise NotFound("The list of paths is empty. Give a file, a folder or a glob.")
-    return [file for entry in entries for file in _entry_files(finder, entry, split)]
+    return [file for uri in to_uris(path) for file in _entry_files(finder, uri, split)]
 
 
-def _entry_files(finder: Finder, entry: PathLike, split: str | None) -> list[File]:
+def _entry_files(finder: Finder, uri: str, split: str | None) -> list[File]:
     matched: set[str] = set()
 
     def keep(name: str) -> bool:
         matched.add(name)
         return is_data(name)
 
-    files = finder.find(entry, keep) if split is None else []
+    files = finder.find(uri, keep) if split is None else []
     if split is not None or tfds.INFO in matched:
-        chosen = tfds.split_files(finder, to_uri(entry), split)
+        chosen = tfds.split_files(finder, uri, split)
         if chosen is not None:
             return chosen
         if split is not None:
-            raise NotFound(f"split= needs a TFDS folder, which holds {tfds.INFO}. Check the path.", to_uri(entry))
+            raise NotFound(f"split= needs a TFDS folder, which holds {tfds.INFO}. Check the path.", uri)
     return files
 
 
@@ -89,7 +86,7 @@ def _find_indexes(finder: Finder, files: list[File], index_path: Paths) -> list[
     """Names with an index's suffix if a folder or a glob has any, else all that is neither data nor a side file."""
     data = {file.uri for file in files}
     indexes = []
-    for entry in [index_path] if isinstance(index_path, str | os.PathLike) else index_path:
+    for entry in to_uris(index_path):
         found = finder.find(entry)
         others = [file for file in found if file.uri not in data]
         suffixed = [file for file in others if file.name.lower().endswith(_INDEX_SUFFIXES)]

@@ -1,7 +1,5 @@
 """From a dataset's paths to TFRecord files whose records can be read in any order."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from dali_torch.cache import indexes as index_cache

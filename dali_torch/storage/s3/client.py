@@ -36,21 +36,7 @@ TIMEOUT_SECONDS = 20
 # boto3 renews credentials at least ten minutes before they expire, so a URL that is signed this often stays good.
 _RESIGN_SECONDS = 300
 _MOST_URLS = 8192
-_VARIABLES = (
-    "AWS_ENDPOINT_URL_S3",
-    "AWS_ENDPOINT_URL",
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_PROFILE",
-    "AWS_DEFAULT_PROFILE",
-    "AWS_DEFAULT_REGION",
-    "AWS_REGION",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AWS_CA_BUNDLE",
-    "DALI_TORCH_S3_TIMEOUT",
-)
+_VARIABLES = ("AWS_", "DALI_TORCH_S3_TIMEOUT")  # How the names of those that a client depends on begin.
 
 
 @dataclass(frozen=True)
@@ -203,7 +189,7 @@ _regions: dict[str, str] = {}  # of the buckets that have turned out to be outsi
 def for_bucket(bucket: str) -> Client:
     """The client for the environment as it is now."""
     region = _regions.get(bucket)
-    key = (region, *map(os.environ.get, _VARIABLES))
+    key = (region, *(f"{name}={os.environ[name]}" for name in list(os.environ) if name.startswith(_VARIABLES)))
     with _lock:
         if key not in _clients:
             # Clients of earlier environments would only hold connections open.
