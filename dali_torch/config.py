@@ -73,12 +73,38 @@ _PLAIN_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": (int, float),
 
 
 class ConfigError(ValueError):
-    """A mistake in a config or an override. The message names the file and the key."""
+    """A mistake in a config or an override. The message names the file and the key.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import ConfigError, load_config
+        >>> _ = Path("slip.yaml").write_text("dta: {}")
+        >>> try:
+        ...     load_config("slip.yaml")
+        ... except ConfigError as error:
+        ...     print(error)
+        slip.yaml: unknown key 'dta'. Did you mean 'data'?
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """`data` holds plain dicts and lists. `settings` is an instance of the caller's dataclass, or else a dict."""
+    """A checked config, as `load_config` returns it.
+
+    Args:
+        path: The file that it came from, which errors name.
+        data: The sections under the key `data`, by name, as plain dicts and lists.
+        settings: An instance of the dataclass that `load_config` was given, or else a dict.
+
+    Example:
+        >>> from dali_torch.config import Config
+        >>> config = Config("job.yaml", {"train": {"source": {"type": "folder", "root": "pictures"}}}, {"epochs": 5})
+        >>> config.first, config.settings["epochs"]
+        ('train', 5)
+    """
 
     path: str
     data: dict[str, Any]
@@ -93,7 +119,24 @@ class Config:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), settings: type | None = None) -> Config:
-    """Read a file, apply `key.sub=value` overrides, and check all of it. No dataset is opened."""
+    """Read a file, apply overrides, and check all of it. No dataset is opened.
+
+    Args:
+        path: The YAML file, local or remote.
+        overrides: Changes to it, each as `key.sub=value`.
+        settings: A dataclass, against which the values under the key `settings` are checked.
+
+    Raises:
+        ConfigError: The file or an override has a mistake.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> load_config("job.yaml", ["data.train.loader.batch_size=6"]).data["train"]["loader"]
+        {'batch_size': 6}
+    """
     path = os.fspath(path)
     with _at(path):
         tree = _read(path)
@@ -112,13 +155,40 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), set
 
 
 def build_dataset(config: Config, name: str) -> Any:
-    """The dataset of the section `data.name`, with its transforms."""
+    """The dataset of the section `data.name`, with its transforms.
+
+    Args:
+        config: What `load_config` returned.
+        name: The section's name, such as `"train"`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import build_dataset, load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> build_dataset(load_config("job.yaml"), "train").classes
+        ['cat', 'dog']
+    """
     with _at(config.path):
         return _named(config, name)[0]()
 
 
 def build_loader(config: Config, name: str, **overrides: Any) -> dt.DataLoader:
-    """The loader of the section `data.name`. `overrides` are DataLoader's arguments, and win over the file's."""
+    """The loader of the section `data.name`.
+
+    Args:
+        config: What `load_config` returned.
+        name: The section's name, such as `"train"`.
+        **overrides: Arguments of `DataLoader`, which win over the file's.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import build_loader, load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> len(build_loader(load_config("job.yaml"), "train", batch_size=6))
+        2
+    """
     with _at(config.path):
         dataset, arguments = _named(config, name)
         arguments = {**arguments, **overrides, "dataset": overrides["dataset"] if "dataset" in overrides else dataset()}

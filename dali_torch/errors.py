@@ -6,8 +6,14 @@ from __future__ import annotations
 class DataError(Exception):
     """Data that cannot be read. The message names the file, the record, the cause and what to do.
 
-    >>> str(DataError("its checksum is wrong. Copy the file again.", file="a.tfrecord", record=3))
-    'a.tfrecord, record 3: its checksum is wrong. Copy the file again.'
+    Args:
+        cause: What is wrong, and what to do about it.
+        file: The path or URL of the file, if it is known.
+        record: The record's number in that file, counted from 0, if the file has records.
+
+    Example:
+        >>> str(dt.DataError("its checksum is wrong. Copy the file again.", file="a.tfrecord", record=3))
+        'a.tfrecord, record 3: its checksum is wrong. Copy the file again.'
     """
 
     def __init__(self, cause: str, file: str | None = None, record: int | None = None) -> None:
@@ -21,7 +27,7 @@ class DataError(Exception):
 
 
 class RowError(Exception):
-    """Something about one sample of a batch. The dataset adds its file and record."""
+    """An error in the sample at `row` of a batch. The dataset, which knows that sample's file and record, adds them."""
 
     def __init__(self, row: int, *args: object) -> None:
         super().__init__(row, *args)
@@ -29,7 +35,7 @@ class RowError(Exception):
 
 
 class BadRow(RowError):
-    """The sample is bad. This becomes a `DataError`, or the sample is replaced."""
+    """A sample that cannot be read. It becomes a `DataError`, or with `on_error="replace"` the sample is replaced."""
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)

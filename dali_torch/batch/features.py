@@ -39,7 +39,14 @@ class Feature:
 
 @dataclass(frozen=True, repr=False)
 class Record(Feature):
-    """The payloads unparsed, as `list[bytes]`, for records that are not Examples."""
+    """The payloads unparsed, as `list[bytes]`, for records that are not Examples. It takes no arguments.
+
+    Example:
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=(dt.Record(),))
+        >>> (payloads,) = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> len(payloads), type(payloads[0])
+        (3, <class 'bytes'>)
+    """
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +95,23 @@ class ValueList(Keyed):
 
 @dataclass(frozen=True, repr=False)
 class Int64(ValueList):
-    """An int64 tensor `[B, *shape]`, or a `Ragged`. `offset` is added to stored values, and not to the default."""
+    """An int64 tensor `[B, *shape]`, or a `Ragged` where the length varies.
+
+    Args:
+        key: The feature's name in the Example.
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+            allows any length, and a record without the feature then gives an empty row.
+        default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
+        sequence: Read a SequenceExample's feature list, which has a value for each step.
+        offset: Added to stored values, and not to `default`. With -1, labels that count from 1 count from 0.
+
+    Example:
+        >>> features = dt.Int64("label", offset=1), dt.Int64("tokens", shape=(None,))
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=features)
+        >>> labels, tokens = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> labels.tolist(), tokens.to_padded(-1).tolist()
+        ([1, 2, 3], [[0, -1, -1], [1, 1, -1], [2, 2, 2]])
+    """
 
     offset: int = 0
 
@@ -106,7 +129,22 @@ class Int64(ValueList):
 
 @dataclass(frozen=True, repr=False)
 class Float32(ValueList):
-    """A float32 tensor `[B, *shape]`, or a `Ragged`."""
+    """A float32 tensor `[B, *shape]`, or a `Ragged` where the length varies.
+
+    Args:
+        key: The feature's name in the Example.
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+            allows any length, and a record without the feature then gives an empty row.
+        default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
+        sequence: Read a SequenceExample's feature list, which has a value for each step.
+
+    Example:
+        >>> features = dt.Float32("weight"), dt.Float32("absent", default=9)
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=features)
+        >>> weights, absent = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> weights.tolist(), absent.tolist()
+        ([0.0, 0.5, 1.0], [9.0, 9.0, 9.0])
+    """
 
     @staticmethod
     def _convert(value: Any) -> float:
@@ -115,7 +153,21 @@ class Float32(ValueList):
 
 @dataclass(frozen=True, repr=False)
 class Bytes(ValueList):
-    """A `list[bytes]`, with one more level of lists for each extent of `shape` and for `sequence=True`."""
+    """A `list[bytes]`, with one more level of lists for each extent of `shape` and for `sequence=True`.
+
+    Args:
+        key: The feature's name in the Example.
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+            allows any length, and a record without the feature then gives an empty row.
+        default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
+        sequence: Read a SequenceExample's feature list, which has a value for each step.
+
+    Example:
+        >>> data = dt.TFRecordDataset("train.tfrecord", features={"name": dt.Bytes("name")})
+        >>> batch = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> batch["name"]
+        [b'n0', b'n1', b'n2']
+    """
 
     @staticmethod
     def _convert(value: Any) -> bytes:
@@ -126,7 +178,16 @@ class Bytes(ValueList):
 class Raw(Keyed):
     """A tensor that was stored as little-endian bytes, as `array.tobytes()` gives. Several strings are joined.
 
-    `dtype` is torch's, NumPy's or a name. `None` as the first extent of `shape` gives a `Ragged`.
+    Args:
+        key: The feature's name in the Example.
+        dtype: The type of the stored values: torch's, NumPy's or a name.
+        shape: The shape of one record's values. `None` as its first extent allows any length, and gives a `Ragged`.
+
+    Example:
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=(dt.Raw("raw", "int16", (2,)),))
+        >>> (pairs,) = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> pairs.tolist()
+        [[0, 1], [1, 2], [2, 3]]
     """
 
     dtype: Any
@@ -139,7 +200,20 @@ class Raw(Keyed):
 
 @dataclass(frozen=True, repr=False)
 class Image(Keyed):
-    """An encoded picture, delivered as `[B, C, H, W]`: uint8 unless `transform` converts it."""
+    """An encoded picture, delivered as `[B, C, H, W]`: uint8 unless `transform` converts it.
+
+    Args:
+        key: The feature's name in the Example.
+        transform: Takes a PIL image, as with torchvision's datasets. Two `Image`s of one key share one decoding.
+        mode: `"RGB"`, or `"L"` for one grey channel.
+
+    Example:
+        >>> image = dt.Image("image", T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=(image,))
+        >>> (images,) = next(iter(dt.DataLoader(data, batch_size=3)))
+        >>> images.shape, images.dtype
+        (torch.Size([3, 3, 32, 32]), torch.float32)
+    """
 
     transform: Callable[[Any], Any] | None = None
     mode: str = "RGB"
@@ -193,7 +267,7 @@ class Structure:
 
 
 def flatten(features: Any) -> tuple[list[Feature], Structure]:
-    """The features of a nest in order, and the way back. `formats.infer.resolve` comes first for descriptions.
+    """A nest's features in order, and how to nest their columns. Descriptions such as "int" must be resolved first.
 
     >>> flat, structure = flatten({"x": Float32("x"), "y": (Int64("a"), Int64("b"))})
     >>> structure.rebuild([feature.key for feature in flat])
