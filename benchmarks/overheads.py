@@ -165,11 +165,11 @@ def picture_stages(job: Job, files: list[np.ndarray]) -> Counter[str]:
         pictures.sizes / 8
     ).prod(1)
     buffer = np.empty(4 * pictures.sizes.prod(1).max() + 4096, np.uint8)
-    out, tone = torch.empty(job.batch, 3 * job.size**2).zero_().numpy(), UNCHANGED.table(3)
+    out, rescale = torch.empty(job.batch, 3 * job.size**2).zero_().numpy(), UNCHANGED.table(3)
     for row, box in enumerate(window.boxes()):
         region = timed("Find the seek table, and decode the crop", pictures.region, row, box)
         pixels = timed("Resize and flip", render, *region, window.fields[row], 0)
-        timed("Normalise into the batch", unpack, pixels, tone, False, out[row % job.batch])
+        timed("Normalise into the batch", unpack, pixels, rescale, False, out[row % job.batch])
     for file, share in zip(files, areas, strict=True):
         timed("For comparison: building the seek table", build_table, file, read_header(file))
         before = spent[WHOLE]

@@ -32,11 +32,11 @@ WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as fou
 _SCRATCH_BYTES = 16 << 20
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 
-Region = tuple[U8, I64]  # See `render`.
+Region = tuple[U8, I64]  # Decoded pixels, and their (top, left, height, width, bytes a pixel) in the picture.
 
 
 class _Scratch(threading.local):
-    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
+    """Each thread's buffer for decoded pixels: fresh pages cost more than decoding. Larger pictures get their own."""
 
     def __init__(self) -> None:
         self.bytes = np.empty(_SCRATCH_BYTES, np.uint8)
@@ -57,7 +57,7 @@ def table_store() -> TableStore:
 
 
 def seek_table(store: TableStore, data: U8, header: I64) -> U64:
-    """From the store, else built, and stored if there is room. It is empty if the scan is not sound."""
+    """A JPEG's seek table: from the store, or else built and stored. It is empty if the scan is not valid."""
     if len(data) <= WORTH_STORING:
         return build_table(data, header)
     key = xxhash.xxh3_128_digest(data.data)
@@ -120,7 +120,7 @@ class Encoded:
             raise BadRow(row, f"the picture cannot be decoded ({error}). {_ADVICE}") from None
 
     def image(self, row: int) -> PIL.Image.Image:
-        """Just as torchvision's loader gives it."""
+        """The whole picture, as torchvision's loader gives it."""
         with self._opened(row) as image:
             converted = image.convert(self.mode)
             if converted.size[::-1] != tuple(self.sizes[row]):
@@ -135,7 +135,7 @@ class Encoded:
         return data, header, seek_table(self._store, data, header)
 
     def region(self, row: int, box: I64) -> Region:
-        """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
+        """Decode at least the box (top, left, bottom, right). The result is valid until this thread decodes again."""
         if header := self._pngs.get(row):
             if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
                 return _scratch.bytes, self._layouts[row]

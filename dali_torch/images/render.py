@@ -40,7 +40,7 @@ from dali_torch.native.vector import (
     to_level,
 )
 
-# A decoded region is `source`, its bytes, and `layout`, an int64 array with these fields.
+# A decoded region is two arrays: `source`, its bytes, and `layout`, whose fields say which part of the picture it is.
 TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
 
 
@@ -123,6 +123,7 @@ def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixel
 
 @kernel
 def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts: I64, pixels: U32) -> None:
+    """Render a window in which each output pixel is one source pixel: crops, flips, pads and nearest resizes."""
     pick(window[0], rows)
     pick(window[1], columns)
     count, pixel_bytes = layout[HEIGHT] * layout[WIDTH], layout[PIXEL_BYTES]
@@ -197,20 +198,21 @@ def _value(pixel: Any, channel: int, scale: Any, shift: Any) -> Any:
 
 
 @kernel
-def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> None:
-    """Write `value * tone[0, channel] + tone[1, channel]` for each channel of each pixel into flat uint8 or float32."""
-    if channels_last and tone.shape[1] == 3:
-        red, green, blue = (tone[0, 0], tone[1, 0]), (tone[0, 1], tone[1, 1]), (tone[0, 2], tone[1, 2])
+def unpack(pixels: U32, rescale: F32, channels_last: bool, out: NDArray[Any]) -> None:
+    """Write packed pixels into a flat uint8 or float32 array, as `value * rescale[0, c] + rescale[1, c]`."""
+    if channels_last and rescale.shape[1] == 3:
+        red, green = (rescale[0, 0], rescale[1, 0]), (rescale[0, 1], rescale[1, 1])
+        blue = rescale[0, 2], rescale[1, 2]
         for at in range(len(pixels)):
             pixel = pixels[at]
             out[np.uint64(3 * at)] = _value(pixel, 0, red[0], red[1])
             out[np.uint64(3 * at + 1)] = _value(pixel, 1, green[0], green[1])
             out[np.uint64(3 * at + 2)] = _value(pixel, 2, blue[0], blue[1])
         return
-    for channel in range(tone.shape[1]):
-        plane, scale, shift = out[channel * len(pixels) :], tone[0, channel], tone[1, channel]
-        # A batch of float pictures outgrows the caches, and plain stores would first read each line of it.
-        # Taking the GIL back is the fence that these stores need.
+    for channel in range(rescale.shape[1]):
+        plane, scale, shift = out[channel * len(pixels) :], rescale[0, channel], rescale[1, channel]
+        # A float batch outgrows the CPU's caches, so it is written past them, which saves reading each line first.
+        # Such stores need a memory fence, which taking the GIL back provides.
         streamed = 0
         if out.itemsize == 4 and len(pixels) >= 1024 and plane.ctypes.data % (4 * LANES) == 0:
             streamed = len(pixels) // LANES * LANES
@@ -221,19 +223,19 @@ def unpack(pixels: U32, tone: F32, channels_last: bool, out: NDArray[Any]) -> No
 
 
 def render_all(
-    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any]
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, rescale: F32, channels_last: bool, out: NDArray[Any]
 ) -> None:
     """`render` and `unpack`, for pictures `ids` of an array of equal pictures, and windows of one size."""
-    _render_all(source, layout, ids, windows, fill, tone, channels_last, out, *_workspace(windows[0]))
+    _render_all(source, layout, ids, windows, fill, rescale, channels_last, out, *_workspace(windows[0]))
 
 
 @kernel
 def _render_all(
-    source: U8, layout: I64, ids: I64, windows: I64, fill: int, tone: F32, channels_last: bool, out: NDArray[Any],
+    source: U8, layout: I64, ids: I64, windows: I64, fill: int, rescale: F32, channels_last: bool, out: NDArray[Any],
     indexes: I64, work: U32,
 ) -> None:  # fmt: skip
-    # Counting a reference is atomic, and so would wait for the last picture's streamed stores.
-    source, layout, windows, tone = borrowed(source), borrowed(layout), borrowed(windows), borrowed(tone)
+    # numba counts references with atomic instructions, which would stall until `unpack`'s stores reach memory.
+    source, layout, windows, rescale = borrowed(source), borrowed(layout), borrowed(windows), borrowed(rescale)
     out, indexes, work = borrowed(out), borrowed(indexes), borrowed(work)
     picture_bytes = layout[HEIGHT] * layout[WIDTH] * layout[PIXEL_BYTES]
     for row in range(len(ids)):
@@ -241,4 +243,4 @@ def _render_all(
         for line in range(following, following + min(picture_bytes, 4096), 64):
             prefetch(line)
         pixels = _render(source[ids[row] * picture_bytes :], layout, windows[row], fill, indexes, work)
-        unpack(pixels, tone, channels_last, out[row])
+        unpack(pixels, rescale, channels_last, out[row])

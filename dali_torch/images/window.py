@@ -37,7 +37,7 @@ WEIGHT_BITS = 22
 
 @cache
 def _pillow_chooses_an_order() -> bool:
-    """Newer releases resize the rows first where they shrink much more than the columns."""
+    """Whether Pillow, as newer releases do, resizes the rows first where they shrink much more than the columns."""
     image = PIL.Image.frombytes("L", (8, 32), bytes(255 * (at * at % 7 < 2) for at in range(256)))
     return image.resize((13, 20)).tobytes() != image.resize((13, 32)).resize((13, 20)).tobytes()
 
@@ -65,13 +65,13 @@ class Window:
         fields[..., SIZE] = size
 
     def pad(self, before: I64, after: I64, padding: Padding) -> None:
-        """At most once."""
+        """A window can be padded only once."""
         fields = self.fields
         fields[..., KEPT_START], fields[..., KEPT], fields[..., PADDING] = fields[..., OFFSET], self.sizes, padding
         self.crop(-before, self.sizes + before + after)
 
     def resize(self, size: ArrayLike, method: Filter, as_pillow: bool = False) -> None:
-        """At most once, and not after a pad."""
+        """A window can be resized only once, and not after a pad."""
         fields = self.fields
         fields[..., START], fields[..., SPAN] = fields[..., OFFSET], self.sizes
         fields[..., OFFSET], fields[..., FILTER] = 0, method
@@ -114,6 +114,7 @@ def _resized_indexes(axis: I64, base: int, out: I64) -> None:
 
 @inline
 def blends(axis: I64) -> bool:
+    """Whether an output pixel mixes several source pixels along this axis."""
     return axis[FILTER] != Filter.NEAREST and axis[SPAN] != axis[FULL]
 
 

@@ -87,8 +87,8 @@ store_le64: Any = _store
 def _prefetch(_: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        prototype = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        hint = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
         builder.call(hint, [builder.inttoptr(args[0], pointer), flag(0), flag(3), flag(1)])
         return context.get_dummy_value()
 
@@ -126,5 +126,5 @@ def _borrowed(_: Any, array: Any) -> Any:
     return array(array), emit
 
 
-# borrowed(argument): the same array, to which no references are counted. Only a kernel's arguments outlive that.
+# borrowed(array): the same array without reference counting. Use it on a kernel's arguments, which its caller holds.
 borrowed: Any = _borrowed

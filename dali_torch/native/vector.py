@@ -53,8 +53,8 @@ def _define(operation: Any, instruction: str) -> None:
     @lower_builtin(operation, _Vector, _Vector)
     @lower_builtin(operation, _Vector, types.Integer)
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (left, right), kind = args, signature.args[1]
-        right = right if kind == _vector else _splat(builder, context.cast(builder, right, kind, types.int32))
+        (left, right), other = args, signature.args[1]
+        right = right if other == _vector else _splat(builder, context.cast(builder, right, other, types.int32))
         return getattr(builder, instruction)(left, right)
 
 
@@ -64,7 +64,7 @@ for _name, _instruction in {"add": "", "sub": "", "mul": "", "or_": "", "lshift"
 
 @kernel
 def aligned(count: int) -> I32:
-    """Zeros of which no vector straddles two cache lines."""
+    """`count` zeros that start on a cache line, so that no vector of them straddles two."""
     values = np.zeros(count + LANES, np.int32)
     start = -np.int64(values.ctypes.data) % (4 * LANES) // 4
     return values[start : start + count]
@@ -97,7 +97,7 @@ def load_bytes(_: Any, data: Any, at: Any) -> Any:
 
 @intrinsic
 def load_scaled(_: Any, data: Any, at: Any, factor: Any) -> Any:
-    """int16s times a factor, in 16 bits."""
+    """Load 16 int16s and multiply them by `factor`. Each product wraps round in 16 bits."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         shorts = ir.VectorType(ir.IntType(16), LANES)
@@ -109,7 +109,7 @@ def load_scaled(_: Any, data: Any, at: Any, factor: Any) -> Any:
 
 @intrinsic
 def to_level(_: Any, vector: Any) -> Any:
-    """The nearest of 0 to 255."""
+    """Clamp each lane to the range 0 to 255."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = args[0]
@@ -159,11 +159,11 @@ def copy_to_ff(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
     """Copy `4 * LANES` bytes, and give the number of them that come before the first 0xFF."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(ir.IntType(8), 4 * LANES)
-        loaded = builder.load(address(context, builder, source, args[2], args[3], kind.count, kind), align=1)
-        _store(context, builder, target, args, kind.count, loaded)
-        found = builder.icmp_unsigned("==", loaded, ir.Constant(kind, [-1] * kind.count))
-        return builder.cttz(builder.bitcast(found, ir.IntType(kind.count)), ir.IntType(1)(0))
+        chunk = ir.VectorType(ir.IntType(8), 4 * LANES)
+        loaded = builder.load(address(context, builder, source, args[2], args[3], chunk.count, chunk), align=1)
+        _store(context, builder, target, args, chunk.count, loaded)
+        found = builder.icmp_unsigned("==", loaded, ir.Constant(chunk, [-1] * chunk.count))
+        return builder.cttz(builder.bitcast(found, ir.IntType(chunk.count)), ir.IntType(1)(0))
 
     return types.int64(target, types.int64, source, types.int64), emit
 
@@ -181,7 +181,10 @@ def add_pairs(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def stream_channel(_: Any, out: Any, pixels: Any, at: Any, channel: Any, scale: Any, shift: Any) -> Any:
-    """Store `value * scale + shift` for one channel of 16 packed pixels, past the caches. `out[at]` starts a line."""
+    """Store `value * scale + shift` for one channel of 16 packed pixels, past the CPU's caches.
+
+    `out[at]` must start a cache line.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         floats = ir.VectorType(ir.FloatType(), LANES)

@@ -20,7 +20,7 @@ from dali_torch.batch.per_sample import private
 from dali_torch.images import gpu
 from dali_torch.images.decode import Encoded
 from dali_torch.images.gpu import decoder as on_device
-from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.gpu import packing
 from dali_torch.images.window import Filter, Window
 from dali_torch.loader.transfer import Transfer
 from tests.formats.pictures import any_box, array, picture
@@ -83,17 +83,17 @@ def pack_crops(files, box=None):
     pictures = Encoded(list(map(array, files)), "RGB")
     window = Window.whole(pictures.sizes)
     window.crop(*((0, 1) if box is None else (box[:2], box[2:] - box[:2])))
-    return cuts.pack_crops(pictures, window, 0, private)
+    return packing.pack_crops(pictures, window, 0, private)
 
 
 def routes(files):
-    return ["device" if tiles else "host" for tiles in pack_crops(files).sizes[:, cuts.TILES]]
+    return ["device" if tiles else "host" for tiles in pack_crops(files).sizes[:, packing.TILES]]
 
 
 def assert_decodes_as_pillow(file, box, device):
     column, (top, left, bottom, right) = pack_crops([file], box), box.tolist()
     ours = on_device.DeviceDecoder((3, bottom - top, right - left), 0, False)(column, device)[0].permute(1, 2, 0)
-    assert column.sizes[0, cuts.TILES]
+    assert column.sizes[0, packing.TILES]
     assert np.array_equal(ours.cpu(), np.array(PIL.Image.open(io.BytesIO(file)).convert("RGB"))[top:bottom, left:right])
 
 
@@ -144,7 +144,7 @@ def test_a_twelve_megapixel_picture(cuda):
 
 
 def test_workers_small_groups_and_later_operations_change_nothing(decoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(cuts, "WORKSPACE_WORDS", 9000 if decoding.type == "cpu" else 40_000)
+    monkeypatch.setattr(packing, "WORKSPACE_WORDS", 9000 if decoding.type == "cpu" else 40_000)
     files = files_for(decoding) * (1 if decoding.type == "cpu" else 20)
     dataset = photo_records(tmp_path, files, T.Compose([*CROP.transforms, T.RandomErasing(), T.RandomInvert()]))
     assert_same_as_host(dataset, decoding, batch_size=100, num_workers=2, memory_format=torch.channels_last)
@@ -170,11 +170,11 @@ def test_the_route_does_not_depend_on_the_cache(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("limit", ["WORKSPACE_WORDS", "_ROW_WORDS"])
 def test_a_crop_that_is_too_large_is_rendered_on_the_host(monkeypatch, limit):
-    monkeypatch.setattr(cuts, limit, 9000)
+    monkeypatch.setattr(packing, limit, 9000)
     pictures = Encoded([array(encode(photo(0, side, side), quality=100)) for side in (40, 400)], "RGB")
     window = Window.whole(pictures.sizes)
     window.resize(8, Filter.BILINEAR)
-    assert (cuts.pack_crops(pictures, window, 0, private).sizes[:, cuts.TILES] > 0).tolist() == [True, False]
+    assert (packing.pack_crops(pictures, window, 0, private).sizes[:, packing.TILES] > 0).tolist() == [True, False]
 
 
 def test_without_triton_the_error_says_what_to_do(decoding, tmp_path, monkeypatch):

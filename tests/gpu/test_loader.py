@@ -9,7 +9,7 @@ from torchvision import transforms as T
 from torchvision.transforms import v2
 
 import dali_torch as dt
-from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.gpu import packing
 from dali_torch.loader.transfer import Transfer
 from tests.gpu.probes import churn, delay, new_stream, no_host_sync
 from tests.records import example, write_records
@@ -62,7 +62,7 @@ def test_batches_are_those_of_the_cpu(device, make, source, workers):
 @pytest.mark.parametrize("late", ["copy", "consumer"])
 @pytest.mark.parametrize("source", ["host", "device", "cifar", "foreign"])
 def test_a_late_stream_changes_nothing(device, make, monkeypatch, source, late):
-    monkeypatch.setattr(cuts, "WORKSPACE_WORDS", 1 << 18)  # So that one group's memory goes to the next.
+    monkeypatch.setattr(packing, "WORKSPACE_WORDS", 1 << 18)  # So that one group's memory goes to the next.
     expected, pinned, seen = joined(make(source, device)), Transfer._pinned, []
     if late == "copy":
         monkeypatch.setattr(Transfer, "_pinned", lambda *arguments: delay(device, 10) or pinned(*arguments))

@@ -1,7 +1,7 @@
 """A box of a JPEG as pixels, on the CPU.
 
-Samples pass through planes, in which all the region's MCUs stand in one row. Each line of an MCU has a line there:
-those of the luma, then 8 for each colour.
+The inverse DCT writes its samples into `planes`, a 2-D byte array in which all the region's MCUs stand side by side.
+Its first 8 or 16 lines hold the luma, and 8 lines follow for each colour. `_write_pixels` turns those into RGB.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from dali_torch.formats.jpeg.seek import bits_until, restart, restarts_at, resto
 from dali_torch.native.jit import I16, I32, I64, U8, U32, U64, inline, kernel
 from dali_torch.native.vector import LANES, aligned, load_bytes, store_ints, to_level
 
-UNFIT = -1
+UNFIT = -1  # From `decode`: the picture needs another decoder.
 _SPARE = 4096  # Lets this file and the resize read and write whole vectors at the end of the last row.
 
 
@@ -153,7 +153,7 @@ def _write_pixels(header: I64, region: I64, planes: U8, pitch: int, height: int,
 def decode(data: U8, header: I64, table: U64, box: I64, buffer: U8) -> int:
     """Write the pixels of `box` (top, left, bottom, right), four bytes each, at the start of `buffer`.
 
-    Gives the bytes of `buffer` that this takes, having done nothing if those are more than it has; or else UNFIT.
+    Gives the bytes that `buffer` must have, or UNFIT. If it has fewer, nothing is written.
     A wrong table gives wrong pixels, but no read out of bounds.
     """
     region, height, width = part.region_of(header, table, box), box[2] - box[0], box[3] - box[1]

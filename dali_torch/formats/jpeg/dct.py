@@ -16,7 +16,7 @@ PANEL = 64 * LANES
 # Where each coefficient of the file's order stands in its block.
 ZIGZAG = np.array(sorted(range(64), key=lambda at: (at // 8 + at % 8, at if (at // 8 + at % 8) % 2 else -at)))
 _NUMBER_OF = ZIGZAG.argsort()
-# Results of the first pass beyond this come from no picture, and libjpeg's own versions disagree on them.
+# No real picture makes the first pass exceed this. Beyond it, libjpeg's C and SIMD code give different pixels.
 _SOUND = 1 << 14
 
 

@@ -23,7 +23,7 @@ LOOK = 11
 _END_OF_BLOCK = 128
 _LONG_CODE = 0xFF10
 _CHUNK = 4 * LANES
-_WORTH_PAIRING = 20_000
+_WORTH_PAIRING = 20_000  # Bytes. In a smaller file, pairing symbols costs more time than it saves.
 
 
 @inline
@@ -99,7 +99,7 @@ def look_up_tables(data: U8, header: I64) -> U32:
 
 @inline
 def _follows(step: Any, following: Any) -> bool:
-    """Whether an index that shows `step` shows the whole code of the next too."""
+    """Whether the LOOK bits that begin with `step`'s symbol also hold the whole code of the following one."""
     size: int = trailing_zeros((following >> 16) + 1)  # type: ignore[call-arg]
     inside = (step & 0xFF) + (following & 0xFF) - size <= LOOK
     return inside & (step & 0xFF00 < 40 << 8) & (following & 0xFFFF != _LONG_CODE)
@@ -107,9 +107,10 @@ def _follows(step: Any, following: Any) -> bool:
 
 @kernel
 def pair_tables(lookup: U32, header: I64, size: int) -> I64:
-    """AC steps that take two symbols where the index shows them, for a file of `size` bytes. The mask is the second's.
+    """AC look-up tables whose steps take two symbols at once, where both codes fit in the LOOK bits of the index.
 
-    The first's value is in bits 32 to 47, and its advance above them. A lone symbol comes after a value of 0.
+    The low 32 bits are a step over both, with the second symbol's mask. Bits 32 to 47 hold the first symbol's value,
+    and the bits above them its advance. A step over one symbol has a first value of 0. `size` is the file's, in bytes.
     """
     pairs = np.empty((8, 1 << LOOK), np.int64)
     for table in range(4, 8):

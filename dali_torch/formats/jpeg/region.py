@@ -25,7 +25,7 @@ def _cover(start: int, stop: int, extent: int, mcu: int) -> tuple[int, int]:
 
 @kernel
 def region_of(header: I64, table: U64, box: I64) -> I64:
-    """For `box` (top, left, bottom, right). Empty if the table cannot lead there."""
+    """The region of `box` (top, left, bottom, right). Empty if the table or the box does not fit the picture."""
     region = np.empty(FIELDS, np.int64)
     if header[SCAN] == 0 or len(table) != header[MCU_ROWS] * row_entries(header):
         return region[:0]

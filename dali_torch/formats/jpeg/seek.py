@@ -52,7 +52,7 @@ def restore(entry: Any, predictors: I64) -> int:
 
 @kernel
 def bits_until(data: U8, header: I64, table: U64, row: int) -> tuple[U8, int]:
-    """`unstuff`, as far as the start of an MCU row."""
+    """The unstuffed scan as far as the start of MCU row `row`, and its length."""
     return unstuff(data, header, position_of(table[row * row_entries(header) - 1]) // 8 + 1, np.empty(0, np.int64))
 
 
@@ -83,7 +83,7 @@ def _skip_mcu(data: U8, header: I64, lookup: U32, pairs: I64, bits: U8, position
 
 @kernel
 def build_table(data: U8, header: I64) -> U64:
-    """The picture's seek table. It is empty unless the method fits and the whole scan is sound."""
+    """The picture's seek table. It is empty unless we can decode this JPEG and its whole scan is valid."""
     nothing = np.empty(0, np.uint64)
     mcus = header[MCU_ROWS] * header[MCU_COLUMNS]
     if header[SCAN] == 0 or len(data) * 8 >> _POSITION_BITS or mcus > 4 * len(data):

@@ -49,19 +49,16 @@ def _write_tables(data: U8, header: I64, out: I32, out_bytes: U8) -> None:
 def pack(data: U8, header: I64, table: U64, box: I64, out: I32) -> tuple[int, int, int]:
     """Write the pack of `box` (top, left, bottom, right). Gives its words, tiles and blocks.
 
-    All are 0 if the method does not fit, or `out` is too short. `table` vouches for the scan and its Huffman tables.
+    All are 0 if `table` is not this picture's seek table, or `out` is too short. The scan and its Huffman tables are
+    not checked here: `build_table` did that.
     """
     region, nothing = part.region_of(header, table, box), (0, 0, 0)
     if len(region) == 0 or len(out) < TILES:
         return nothing
     for field in range(part.FIELDS):
         out[field] = region[field]
-    entries, tile, interval, out_bytes = (
-        row_entries(header),
-        tile_mcus(header),
-        header[jpeg.RESTART],
-        out.view(np.uint8),
-    )
+    entries, tile, interval = row_entries(header), tile_mcus(header), header[jpeg.RESTART]
+    out_bytes = out.view(np.uint8)
     out[BLOCKS], out[TILE_MCUS], out[RESTART], out[WIDTH] = header[jpeg.BLOCKS], tile, interval, box[3] - box[1]
     _write_tables(data, header, out, out_bytes)
 

@@ -1,4 +1,4 @@
-"""The training process's half of decode="device": a load's cuts cross in one copy, and four kernels make pictures."""
+"""The training process's half of decode="device": packed crops cross in one copy, and four kernels decode them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from dali_torch.formats.jpeg.dct import butterfly
-from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.gpu import packing
 from dali_torch.images.gpu.packing import BLOCK_WORDS, BLOCKS, FILTER, PIXELS, START, TILES, WORDS, PackedCrops
 from dali_torch.native.jit import I64
 from dali_torch.storage.readahead import copy_ranges
 
-# Each kernel's lanes a program. Tiles differ in length, so those that wait for one another are one warp's.
+# The tiles, block rows or pixels that one Triton program takes at once. Tiles differ in length, and all of a program's
+# wait for the longest, so a program takes only one warp of them.
 LANES = {"tiles": 32, "rows": 128, "pixels": 256}
 _MOST_PROGRAMS = 128  # For one picture.
 _MOST_PICTURES = 1 << 12  # In a group.
@@ -31,12 +32,12 @@ _one_workspace = threading.Lock()
 class _Group(NamedTuple):
     staging: Tensor  # What is copied to the start of the workspace.
     sizes: I64
-    blocks: int  # Where in the workspace those begin.
+    blocks: int  # Where in the workspace the blocks of coefficients begin.
 
 
 @dataclass(frozen=True)
 class DeviceDecoder:
-    """The `Source` of `PackedCrops`. It never waits for the device."""
+    """Turns `PackedCrops` into a uint8 batch on the device, without waiting for the device."""
 
     shape: tuple[int, int, int]
     fill: int
@@ -48,8 +49,8 @@ class DeviceDecoder:
         groups = [_staged(words, starts[rows], sizes[rows], device.type == "cuda") for rows in _groups(sizes)]
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         with _one_workspace:
-            # Always of one size, and taken first, so that torch's allocator has it ready and carves nothing out of it.
-            space = torch.empty(_HEAD_WORDS + cuts.WORKSPACE_WORDS, dtype=torch.int32, device=device)
+            # Always of one size and allocated before `out`, so that torch reuses one cached block and never splits it.
+            space = torch.empty(_HEAD_WORDS + packing.WORKSPACE_WORDS, dtype=torch.int32, device=device)
             out = torch.empty((len(words), *self.shape), dtype=torch.uint8, device=device, memory_format=layout)
             try:
                 for group, rows in zip(groups, out.split([len(group.sizes) for group in groups]), strict=True):
@@ -84,14 +85,18 @@ class DeviceDecoder:
 
 
 def _staged(words: Tensor, starts: I64, sizes: I64, pin: bool) -> _Group:
-    """The workspace takes, in turn: the cosines, the places, the cuts, the blocks and the pixels."""
+    """Gather a group's packed crops in one buffer, ready to be copied to the start of the workspace.
+
+    The workspace holds, in turn: the cosines, the `places` that say where each picture's parts are, the packed crops,
+    the blocks of coefficients, and the decoded pixels.
+    """
     packs, sent = _laid_out(sizes[:, WORDS], _COSINES.size + 6 * len(sizes))
     blocks, blocks_end = _laid_out(sizes[:, BLOCKS] * BLOCK_WORDS, -(-sent // BLOCK_WORDS) * BLOCK_WORDS)
     pixels = np.where(sizes[:, TILES], _laid_out(sizes[:, PIXELS], blocks_end)[0], packs)
     places = packs, packs + sizes[:, FILTER], sizes[:, TILES], blocks, pixels, sizes[:, PIXELS]
     staging = torch.empty(sent, dtype=torch.int32, pin_memory=pin)
     staging.numpy()[: packs[0]] = np.append(_COSINES, np.stack(places, 1))
-    source, target = (each.numpy().reshape(-1).view(np.uint8) for each in (words, staging))
+    source, target = (tensor.numpy().reshape(-1).view(np.uint8) for tensor in (words, staging))
     copy_ranges(source, 4 * starts, 4 * sizes[:, WORDS], target, 4 * packs)
     return _Group(staging, sizes, int(blocks[0]))
 
@@ -106,7 +111,7 @@ def _groups(sizes: I64) -> Iterator[slice]:
     """As many pictures at a time as the workspace holds. Each fits alone."""
     needs, first = sizes[:, WORDS] + sizes[:, BLOCKS] * BLOCK_WORDS + sizes[:, PIXELS], 0
     while first < len(needs):
-        count = int(np.searchsorted(needs[first : first + _MOST_PICTURES].cumsum(), cuts.WORKSPACE_WORDS, "right"))
+        count = int(np.searchsorted(needs[first : first + _MOST_PICTURES].cumsum(), packing.WORKSPACE_WORDS, "right"))
         assert count
         yield slice(first, first + count)
         first += count

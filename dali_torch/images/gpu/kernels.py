@@ -12,7 +12,7 @@ import triton.language as tl
 
 from dali_torch.formats.jpeg import region, tiles
 from dali_torch.images import window
-from dali_torch.images.gpu import packing as cuts
+from dali_torch.images.gpu import packing
 
 # The columns of `places`.
 PACK, FILTER, TILE_COUNT, COEFFICIENTS, PIXELS, PIXEL_COUNT, PLACE_WORDS = map(tl.constexpr, range(7))
@@ -22,8 +22,8 @@ TALL, LAST_ROW, LAST_COLUMN = map(tl.constexpr, (region.TALL, region.LAST_ROW, r
 WORDS, BLOCKS, TILE_MCUS, RESTART = map(tl.constexpr, (tiles.WORDS, tiles.BLOCKS, tiles.TILE_MCUS, tiles.RESTART))
 WIDTH, STEPS, TILES, TILE_WORDS = map(tl.constexpr, (tiles.WIDTH, tiles.STEPS, tiles.TILES, tiles.TILE_WORDS))
 CODES, CODE_WORDS, WEIGHT_BITS = map(tl.constexpr, (tiles.CODES, tiles.CODE_WORDS, window.WEIGHT_BITS))
-ROWS_FIRST, TAPS, COUNT = map(tl.constexpr, (cuts.ROWS_FIRST, cuts.TAPS, cuts.COUNT))
-EXTENT, STRIDE, AXIS_WORDS = map(tl.constexpr, (cuts.EXTENT, cuts.STRIDE, cuts.AXIS_WORDS))
+ROWS_FIRST, TAPS, COUNT = map(tl.constexpr, (packing.ROWS_FIRST, packing.TAPS, packing.COUNT))
+EXTENT, STRIDE, AXIS_WORDS = map(tl.constexpr, (packing.EXTENT, packing.STRIDE, packing.AXIS_WORDS))
 
 
 @triton.jit

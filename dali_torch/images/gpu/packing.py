@@ -20,11 +20,12 @@ from dali_torch.native.jit import I32, I64, U8, U64, kernel
 
 WORKSPACE_WORDS = 1 << 26  # The device memory in which pictures are decoded, as many at a time as fit.
 LARGEST_OUTPUT = 1 << 22  # Pixels.
-BLOCK_WORDS = 32
-_ROW_WORDS = 1 << 20  # A task may take this much a picture, on average, beyond the size of its output.
+BLOCK_WORDS = 32  # A block's 64 coefficients, as int16.
+_ROW_WORDS = 1 << 20  # The room for each picture's tiles. What one leaves unused goes to those after it.
 
-# The columns of `PackedCrops.sizes`. A picture's WORDS words begin at START, counted from its own row. They are a pack of
-# TILES tiles and BLOCKS blocks that gives PIXELS pixels, or else finished pixels; and then, from FILTER on, a filter.
+# The columns of `PackedCrops.sizes`. A picture takes WORDS words from START, which counts from the start of its row.
+# They hold TILES JPEG tiles, of BLOCKS blocks, that decode to PIXELS pixels, or else pixels that the host has rendered.
+# The resize filter follows, from word FILTER on.
 START, WORDS, FILTER, TILES, BLOCKS, PIXELS = range(6)
 # A filter has ROWS_FIRST, and then these fields for the axis that is resized first and, AXIS_WORDS on, for the other.
 # At TAPS are each output pixel's first source pixel (-1 for padding), and then COUNT weights for each.
@@ -60,16 +61,12 @@ def _write_filter(window: I64, box: I64, out: I32) -> int:
 
 
 @kernel
-def _write_cut(data: U8, header: I64, table: U64, box: I64, window: I64, out: I32, sizes: I64, limit: int) -> bool:
+def _write_crop(data: U8, header: I64, table: U64, box: I64, window: I64, out: I32, sizes: I64, limit: int) -> bool:
+    """Write a box's tiles and filter. False if they do not fit `out`, or need over `limit` words on the device."""
     words, tiles, blocks = pack(data, header, table, box, out)
     written, pixels = _write_filter(window, box, out[words:]) if words else 0, (box[2] - box[0]) * (box[3] - box[1])
-    sizes[WORDS], sizes[FILTER], sizes[TILES], sizes[BLOCKS], sizes[PIXELS] = (
-        words + written,
-        words,
-        tiles,
-        blocks,
-        pixels,
-    )
+    sizes[WORDS], sizes[FILTER] = words + written, words
+    sizes[TILES], sizes[BLOCKS], sizes[PIXELS] = tiles, blocks, pixels
     return written > 0 and words + written + blocks * BLOCK_WORDS + pixels <= limit
 
 
@@ -80,15 +77,18 @@ def _write_pixels(pixels: np.ndarray, size: I64, out: I32, sizes: I64) -> None:
 
 
 def pack_crops(pictures: Encoded, window: Window, fill: int, allocate: Allocate) -> PackedCrops:
-    """For a window that has one output size. The host renders what the device cannot take. Raises `BadRow`."""
+    """Pack pictures whose outputs have one size. The host renders those that the device cannot decode.
+
+    Raises `BadRow` for a bad picture.
+    """
     height, width = window.sizes[0].tolist()
     pitch = _ROW_WORDS + height * width + _HEAD + 2 * (height + width)
     words = allocate(len(window.fields), (pitch,), torch.int32, False, sparse=True)
     sizes, flat, used = np.empty((len(words), PIXELS + 1), np.int64), words.numpy().reshape(-1), 0
-    for row, (fields, box, own) in enumerate(zip(window.fields, window.boxes(), sizes, strict=True)):
+    for row, (fields, box, counts) in enumerate(zip(window.fields, window.boxes(), sizes, strict=True)):
         out, seekable = flat[used : (row + 1) * pitch], pictures.seekable(row)
-        if not (seekable and _write_cut(*seekable, box, fields, out, own, WORKSPACE_WORDS)):
-            _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, own)
-        own[START] = used - row * pitch
-        used += int(own[WORDS])
+        if not (seekable and _write_crop(*seekable, box, fields, out, counts, WORKSPACE_WORDS)):
+            _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, counts)
+        counts[START] = used - row * pitch
+        used += int(counts[WORDS])
     return PackedCrops(words, sizes)
