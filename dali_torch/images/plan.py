@@ -14,10 +14,10 @@ from dali_torch.batch.per_sample import Transform
 from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.filters import Blur
-from dali_torch.images.ops.geometry import Frame, Size, frame_op
-from dali_torch.images.ops.rescale import Rescale, rescale_of
+from dali_torch.images.ops.geometry import Frame, Size
+from dali_torch.images.ops.rescale import Rescale
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import batched
+from dali_torch.images.torchvision import op_for
 
 # On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
 _SMALL = 64 * 64
@@ -64,10 +64,7 @@ def _steps(transform: Any) -> list[Transform]:
 
 
 def _op(step: Transform, form: Form) -> Op | None:
-    frame = frame_op(step, form.kind)
-    if frame and len(frame.fill) > form.channels:
-        return None  # torchvision has an error for that.
-    return frame or rescale_of(step, form.kind, form.dtype) or batched(step, form.kind, form.channels)
+    return op_for(step, form.kind, form.channels, form.dtype)
 
 
 def _blurs(op: Op | None) -> bool:

@@ -5,12 +5,9 @@ import torch
 from torchvision.transforms import InterpolationMode, v2
 
 from dali_torch.batch.op import run
-from dali_torch.images.ops.geometry import frame_op
-from dali_torch.images.ops.rescale import rescale_of
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import batched
 from tests.gpu.probes import no_host_sync
-from tests.images.cases import CASES, draws_for, name_of, pictures
+from tests.images.cases import CASES, draws_for, name_of, op_of, pictures
 
 pytestmark = pytest.mark.gpu
 
@@ -25,7 +22,7 @@ FRAMES = [
     v2.Resize((40, 33), InterpolationMode.BICUBIC),
     v2.RandomResizedCrop(16),
 ]
-TONES = [
+RESCALES = [
     (v2.ToDtype(torch.float32, scale=True), SampleType.UINT8),
     (v2.ToDtype(torch.float16, scale=True), SampleType.UINT8),
     (v2.ToDtype(torch.bfloat16, scale=True), SampleType.UINT8),
@@ -33,10 +30,10 @@ TONES = [
 ]
 
 
-def both(op, kind, device):
+def both(op, sample_type, device):
     """(result on the device, result on the CPU), for each memory format."""
     for layout in (torch.contiguous_format, torch.channels_last):
-        images = pictures(kind, COUNT).contiguous(memory_format=layout)
+        images = pictures(sample_type, COUNT).contiguous(memory_format=layout)
         there = images.to(device, copy=True)
         with no_host_sync(device):
             there = run(op, there, draws_for(COUNT))
@@ -44,23 +41,23 @@ def both(op, kind, device):
         yield there.cpu(), run(op, images, draws_for(COUNT))
 
 
-@pytest.mark.parametrize(("transform", "kind"), CASES, ids=name_of)
-def test_augmentations(device, transform, kind):
-    for ours, expected in both(batched(transform, kind, 3), kind, device):
+@pytest.mark.parametrize(("transform", "sample_type"), CASES, ids=name_of)
+def test_augmentations(device, transform, sample_type):
+    for ours, expected in both(op_of(transform, sample_type, 3), sample_type, device):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
-        close = (ours.float() - expected.float()).abs() <= (2 / 255 if kind is SampleType.FLOAT else 2)
+        close = (ours.float() - expected.float()).abs() <= (2 / 255 if sample_type is SampleType.FLOAT else 2)
         # A rounding that goes the other way can pick another pixel, or cross a threshold.
         assert close.float().mean() > 0.995 and close.float().mean((1, 2, 3)).min() > 0.9
 
 
-@pytest.mark.parametrize("kind", SampleType, ids=name_of)
+@pytest.mark.parametrize("sample_type", SampleType, ids=name_of)
 @pytest.mark.parametrize("transform", FRAMES, ids=name_of)
-def test_frames(device, transform, kind):
-    for ours, expected in both(frame_op(transform, kind), kind, device):
+def test_frames(device, transform, sample_type):
+    for ours, expected in both(op_of(transform, sample_type), sample_type, device):
         torch.testing.assert_close(ours, expected)
 
 
-@pytest.mark.parametrize(("transform", "kind"), TONES, ids=name_of)
-def test_tones(device, transform, kind):
-    for ours, expected in both(rescale_of(transform, kind, pictures(kind, 1).dtype), kind, device):
+@pytest.mark.parametrize(("transform", "sample_type"), RESCALES, ids=name_of)
+def test_rescales(device, transform, sample_type):
+    for ours, expected in both(op_of(transform, sample_type), sample_type, device):
         torch.testing.assert_close(ours, expected)

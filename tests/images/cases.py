@@ -1,4 +1,4 @@
-"""Transforms that have a batched form, and pictures to try them on. `CASES` holds (transform, kind) pairs."""
+"""Transforms that have a batched form, and pictures to try them on. `CASES` holds (transform, sample_type) pairs."""
 
 import numpy as np
 import torch
@@ -7,14 +7,15 @@ from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from dali_torch.images.ops.sample_type import SampleType
+from dali_torch.images.torchvision import op_for
 from dali_torch.order.draws import Draws
 
 BILINEAR = InterpolationMode.BILINEAR
 
 
-def _transforms(T, kind):
-    white = 1.0 if kind is SampleType.FLOAT else 255
-    colour = (0.1, 0.5, 0.9) if kind is SampleType.FLOAT else (20, 128, 230)
+def _transforms(T, sample_type):
+    white = 1.0 if sample_type is SampleType.FLOAT else 255
+    colour = (0.1, 0.5, 0.9) if sample_type is SampleType.FLOAT else (20, 128, 230)
     yield from (
         T.ColorJitter(0.4, 0.4, 0.4, 0.1),
         T.ColorJitter(contrast=(0.2, 1.1), hue=(0.1, 0.5)),
@@ -36,10 +37,10 @@ def _transforms(T, kind):
             p=[1, 5, 2],
         ),
     )
-    if T is v2 or kind is not SampleType.PIL:
+    if T is v2 or sample_type is not SampleType.PIL:
         yield T.RandomErasing(0.8, value=colour)
         yield T.RandomErasing(1, scale=(0.3, 0.9), ratio=(0.8, 4), value="random")
-    if T is v2 or kind is not SampleType.FLOAT:
+    if T is v2 or sample_type is not SampleType.FLOAT:
         yield from (
             T.RandomPosterize(3, p=0.7),
             T.RandomEqualize(0.7),
@@ -49,32 +50,43 @@ def _transforms(T, kind):
         )
 
 
-CASES = [(transform, kind) for T in (v1, v2) for kind in SampleType for transform in _transforms(T, kind)]
+CASES = [
+    (transform, sample_type)
+    for T in (v1, v2)
+    for sample_type in SampleType
+    for transform in _transforms(T, sample_type)
+]
+
+
+def op_of(transform, sample_type, channels=3):
+    return op_for(transform, sample_type, channels, torch.float32 if sample_type is SampleType.FLOAT else torch.uint8)
 
 
 def name_of(value):
-    """A test id for a transform or a kind."""
+    """A test id for a transform or a sample type."""
     if isinstance(value, SampleType):
         return value.name
     return f"{'v2' if isinstance(value, v2.Transform) else 'v1'}.{type(value).__name__}"
 
 
-def pictures(kind, count, channels=3, height=21, width=30):
+def pictures(sample_type, count, channels=3, height=21, width=30):
     """Seeded colour gradients with noise. They reach neither black nor white, so every adjustment shows."""
     generator = torch.Generator().manual_seed(0)
     coarse = torch.rand(count, channels, 3, 3, generator=generator)
     smooth = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear")
     levels = (10 + 170 * smooth + 60 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)
-    return levels / 255 if kind is SampleType.FLOAT else levels
+    return levels / 255 if sample_type is SampleType.FLOAT else levels
 
 
 def draws_for(count, key=1):
     return Draws.at(key, np.arange(count))
 
 
-def per_sample(function, image, kind):
+def per_sample(function, image, sample_type):
     """What a function of torchvision's makes of one picture, given to it as the user's Compose would."""
-    return F.pil_to_tensor(function(F.to_pil_image(image))) if kind is SampleType.PIL else function(image.clone())
+    return (
+        F.pil_to_tensor(function(F.to_pil_image(image))) if sample_type is SampleType.PIL else function(image.clone())
+    )
 
 
 def distance(ours, theirs, slack):

@@ -12,8 +12,7 @@ from torchvision.transforms.functional import _get_inverse_affine_matrix
 from dali_torch.batch.op import run
 from dali_torch.images.ops.policies import OPERATIONS
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import batched
-from tests.images.cases import distance, draws_for, name_of
+from tests.images.cases import distance, draws_for, name_of, op_of
 
 COUNT = 2000
 SHAPE = (3, 24, 40)
@@ -39,7 +38,7 @@ def assert_same_counts(ours, theirs):
 def test_colour_jitter():
     source = v1.ColorJitter(0.4, (0.5, 0.7), 1.5, 0.1)
     orders, amounts = np.zeros((COUNT, 4), int), np.zeros((COUNT, 4))
-    for step, (routes, drawn) in enumerate(batched(source, SampleType.PIL).draw(draws_for(COUNT), SHAPE)):
+    for step, (routes, drawn) in enumerate(op_of(source, SampleType.PIL).draw(draws_for(COUNT), SHAPE)):
         for choice, span in routes.spans.items():
             orders[routes.rows[span], step], amounts[routes.rows[span], choice] = choice, drawn[span]
     theirs = [source.get_params(source.brightness, source.contrast, source.saturation, source.hue) for _ in orders]
@@ -59,7 +58,7 @@ def test_affine(source):
         [_get_inverse_affine_matrix([20, 12], *source.get_params(*ranges)) for _ in range(COUNT)], (-1, 3)
     )
     theirs[:, 2] += (theirs[:, 0] + theirs[:, 1]) / 2
-    ours = batched(source, SampleType.PIL).draw(draws_for(COUNT), SHAPE)
+    ours = op_of(source, SampleType.PIL).draw(draws_for(COUNT), SHAPE)
     assert_same_columns(ours.reshape(-1, 6), theirs.reshape(-1, 6))
 
 
@@ -68,7 +67,7 @@ def test_erased_boxes(ranges):
     source, image = v2.RandomErasing(1, *ranges), torch.zeros(SHAPE)
     boxes = (source.make_params([image]) for _ in range(COUNT))
     theirs = np.array([[box[name] for name in "ijhw"] for box in boxes if box["v"] is not None])
-    ours = batched(source, SampleType.FLOAT).ops[0].draw(draws_for(COUNT), SHAPE)[:, :4]
+    ours = op_of(source, SampleType.FLOAT).ops[0].draw(draws_for(COUNT), SHAPE)[:, :4]
     ours[:, 2:] -= ours[:, :2]
     ours = ours[ours[:, 2] > 0]
     assert abs(len(ours) - len(theirs)) < 0.04 * COUNT
@@ -76,7 +75,7 @@ def test_erased_boxes(ranges):
 
 
 def test_erasing_noise_is_white_and_leaves_the_global_generator_alone():
-    op = batched(v2.RandomErasing(1, value="random"), SampleType.FLOAT).ops[0]
+    op = op_of(v2.RandomErasing(1, value="random"), SampleType.FLOAT).ops[0]
     boxes, state = op.draw(draws_for(32), (3, 64, 64)), torch.get_rng_state()
     boxes[:, :4] = 0, 0, 64, 64
     noise = op.apply(torch.zeros(32, 3, 64, 64), boxes)
@@ -89,7 +88,7 @@ def test_erasing_noise_is_white_and_leaves_the_global_generator_alone():
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 def test_choice_weights_and_independent_children(T):
     branches = [T.RandomPosterize(1, 1), T.RandomPosterize(2, 1), T.Compose([T.RandomInvert(0.5), T.RandomInvert(0.5)])]
-    op = batched(T.RandomApply([T.RandomChoice(branches, [1, 0, 3])], 0.8), SampleType.UINT8)
+    op = op_of(T.RandomApply([T.RandomChoice(branches, [1, 0, 3])], 0.8), SampleType.UINT8)
     results = run(op, torch.full((COUNT, 1, 1, 1), 200, dtype=torch.uint8), draws_for(COUNT))
     assert_same_counts(results.flatten().tolist(), [128] * 400 + [55] * 600 + [200] * 1000)
 
@@ -105,7 +104,7 @@ def test_choice_weights_and_independent_children(T):
 )
 def test_policies(source, monkeypatch):
     """Each sample's sequence of operations, and each operation's magnitudes and signs."""
-    theirs = []
+    theirs, policy, draws = [], op_of(source, SampleType.UINT8), draws_for(COUNT)
 
     def record(image, name, magnitude, **_):
         theirs[-1].append((name, magnitude))
@@ -117,7 +116,6 @@ def test_policies(source, monkeypatch):
         theirs.append([])
         source(torch.zeros(SHAPE))
 
-    policy, draws = batched(source, SampleType.UINT8), draws_for(COUNT)
     ours = [[] for _ in range(COUNT)]
     for (operations, _), step in zip(policy.pick(draws.child(0)), policy.draw(draws, SHAPE), strict=True):
         for row, amount in zip(step.routes.rows, step.amounts, strict=True):

@@ -10,12 +10,13 @@ from torchvision.transforms import InterpolationMode, v2
 
 from dali_torch.errors import BadRow
 from dali_torch.images.decode import packed
-from dali_torch.images.ops.geometry import Frame, frame_op, move_of
+from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.render import render
 from dali_torch.images.window import FILTER, FLIP, FULL, OFFSET, SPAN, START, Filter, Window
 from dali_torch.order.draws import Draws
 from tests.formats.pictures import picture
+from tests.images.cases import op_of
 
 METHODS = [InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
 versions = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
@@ -97,7 +98,7 @@ def test_random_chains_give_pillows_pixels(T, mode):
         frame, chain, draws = Frame(), [], Draws.at(seed, np.arange(1))
         for _ in range(rng.randint(1, 7)):
             transform = any_transform(rng, T, mode)
-            if not (move := move_of(transform, SampleType.PIL)) or not (longer := frame.then(move)):
+            if not (op := op_of(transform, SampleType.PIL)) or not (longer := frame.then(move := op.moves[0])):
                 continue
             try:
                 longer.place(np.array([image.size[::-1]]), draws)
@@ -119,27 +120,27 @@ def test_random_chains_give_pillows_pixels(T, mode):
 
 
 @versions
-@pytest.mark.parametrize("kind", [SampleType.UINT8, SampleType.FLOAT])
-def test_tensors_are_close_to_torchvisions(T, kind):
+@pytest.mark.parametrize("sample_type", [SampleType.UINT8, SampleType.FLOAT])
+def test_tensors_are_close_to_torchvisions(T, sample_type):
     rng, compared = random.Random(0), 0
     for seed in range(150):
         transform, image = any_transform(rng, T, "RGB"), v1.PILToTensor()(picture(64, 70, seed))
-        if isinstance(transform, T.RandomCrop | T.RandomResizedCrop) or not (frame := frame_op(transform, kind)):
+        if isinstance(transform, T.RandomCrop | T.RandomResizedCrop) or not (frame := op_of(transform, sample_type)):
             continue
         if isinstance(getattr(transform, "fill", 0), tuple):  # Which torchvision mostly refuses for tensors.
             continue
-        image = image / 255 if kind is SampleType.FLOAT else image
+        image = image / 255 if sample_type is SampleType.FLOAT else image
         ours = frame.apply(image[None], frame.draw(Draws.at(0, np.arange(1)), image.shape))[0]
         if ours.shape[2] == 1:  # torch's own antialiasing is wrong for outputs one pixel wide.
             continue
-        torch.testing.assert_close(ours, transform(image), rtol=0, atol=1e-4 if kind is SampleType.FLOAT else 2)
+        torch.testing.assert_close(ours, transform(image), rtol=0, atol=1e-4 if sample_type is SampleType.FLOAT else 2)
         compared += 1
     assert compared > 50
 
 
 @pytest.mark.parametrize("method", [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
 def test_a_samples_resize_does_not_depend_on_its_batch(method):
-    frame = frame_op(v1.RandomResizedCrop(20, interpolation=method), SampleType.PIL)
+    frame = op_of(v1.RandomResizedCrop(20, interpolation=method), SampleType.PIL)
     images = torch.stack([v1.PILToTensor()(picture(40, 40, seed)) for seed in range(32)])
     window = frame.draw(Draws.at(0, np.arange(32)), (3, 40, 40))
     alone = [frame.apply(images[row : row + 1], Window(window.fields[row : row + 1])) for row in range(32)]
@@ -156,7 +157,7 @@ def assert_alike(ours, theirs):
 
 
 def drawn(transform, size, count=20_000):
-    return frame_op(transform, SampleType.PIL).draw(Draws.at(1, np.arange(count)), (3, *size)).fields
+    return op_of(transform, SampleType.PIL).draw(Draws.at(1, np.arange(count)), (3, *size)).fields
 
 
 @pytest.mark.parametrize(
@@ -190,6 +191,6 @@ def test_random_crop_draws_as_torchvision():
 
 @versions
 def test_flips_have_their_chances_and_are_independent(T):
-    moves = [move_of(flip, SampleType.PIL) for flip in (T.RandomVerticalFlip(0.2), T.RandomHorizontalFlip())]
+    moves = [op_of(flip, SampleType.PIL).moves[0] for flip in (T.RandomVerticalFlip(0.2), T.RandomHorizontalFlip())]
     flips = Frame(tuple(moves)).draw(Draws.at(1, np.arange(40_000)), (3, 4, 4)).fields[..., FLIP]
     assert [*flips.mean(0), flips.all(1).mean()] == pytest.approx([0.2, 0.5, 0.1], abs=0.01)

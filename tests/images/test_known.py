@@ -13,27 +13,26 @@ from torchvision.transforms import InterpolationMode, v2
 
 from dali_torch.batch.op import run
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import batched
-from tests.images.cases import CASES, distance, draws_for, name_of, per_sample, pictures
+from tests.images.cases import CASES, distance, draws_for, name_of, op_of, per_sample, pictures
 
-every_case = pytest.mark.parametrize(("transform", "kind"), CASES, ids=name_of)
+every_case = pytest.mark.parametrize(("transform", "sample_type"), CASES, ids=name_of)
 # The two versions build the same ops.
 every_op = pytest.mark.parametrize(
-    ("transform", "kind"), [case for case in CASES if isinstance(case[0], v2.Transform)], ids=name_of
+    ("transform", "sample_type"), [case for case in CASES if isinstance(case[0], v2.Transform)], ids=name_of
 )
 
 
 @every_op
-def test_a_sample_does_not_depend_on_its_batch(transform, kind):
-    op, images, draws = batched(transform, kind), pictures(kind, 24, height=19, width=37), draws_for(24)
+def test_a_sample_does_not_depend_on_its_batch(transform, sample_type):
+    op, images, draws = op_of(transform, sample_type), pictures(sample_type, 24, height=19, width=37), draws_for(24)
     whole = run(op, images.clone(), draws)
     for rows in (*np.arange(0, 24, 4)[:, None], np.array([20, 3, 11]), np.arange(23, 6, -1)):
         assert torch.equal(run(op, images[rows], draws[rows]), whole[rows])
 
 
 @every_op
-def test_strides_autocast_and_pickling_change_nothing(transform, kind):
-    op, images, draws = batched(transform, kind), pictures(kind, 24), draws_for(24)
+def test_strides_autocast_and_pickling_change_nothing(transform, sample_type):
+    op, images, draws = op_of(transform, sample_type), pictures(sample_type, 24), draws_for(24)
     expected = run(op, images.clone(), draws)
     assert torch.equal(run(op, images.contiguous(memory_format=torch.channels_last), draws), expected)
     assert torch.equal(run(op, images.repeat_interleave(2, dim=3)[..., ::2], draws), expected)
@@ -43,17 +42,19 @@ def test_strides_autocast_and_pickling_change_nothing(transform, kind):
 
 
 @every_op
-def test_runs_without_reading_the_device(transform, kind):
-    images = pictures(kind, 48).to("meta")
-    result = run(batched(transform, kind), images, draws_for(48))
+def test_runs_without_reading_the_device(transform, sample_type):
+    images = pictures(sample_type, 48).to("meta")
+    result = run(op_of(transform, sample_type), images, draws_for(48))
     assert result.is_meta and result.dtype == images.dtype
     assert result.shape == (48, getattr(transform, "num_output_channels", 3), 21, 30)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("transform", [transform for transform, kind in CASES if kind is SampleType.FLOAT], ids=name_of)
+@pytest.mark.parametrize(
+    "transform", [transform for transform, sample_type in CASES if sample_type is SampleType.FLOAT], ids=name_of
+)
 def test_half_precision_follows_float32(transform, dtype):
-    op, images, draws = batched(transform, SampleType.FLOAT), pictures(SampleType.FLOAT, 24).to(dtype), draws_for(24)
+    op, images, draws = op_of(transform, SampleType.FLOAT), pictures(SampleType.FLOAT, 24).to(dtype), draws_for(24)
     expected = run(op, images.float(), draws)
     with torch.autocast("cpu"):
         result = run(op, images, draws)
@@ -77,8 +78,8 @@ class PeakMemory(TorchDispatchMode):
 
 
 @every_op
-def test_temporary_memory_is_a_few_float_batches(transform, kind):
-    op, images = batched(transform, kind), pictures(kind, 16, height=64, width=64)
+def test_temporary_memory_is_a_few_float_batches(transform, sample_type):
+    op, images = op_of(transform, sample_type), pictures(sample_type, 16, height=64, width=64)
     with PeakMemory() as memory:
         run(op, images, draws_for(16))
     assert 0 < memory.peak <= 6 * 4 * images.numel()
@@ -93,24 +94,24 @@ def summaries(images):
 
 
 @every_case
-def test_results_are_distributed_as_torchvisions(transform, kind):
+def test_results_are_distributed_as_torchvisions(transform, sample_type):
     torch.manual_seed(0)
     random.seed(0)
-    image = pictures(kind, 1, height=16, width=22)
-    theirs = torch.stack([per_sample(transform, image[0], kind) for _ in range(200)])
-    ours = run(batched(transform, kind), image.repeat(800, 1, 1, 1), draws_for(800))
+    image = pictures(sample_type, 1, height=16, width=22)
+    theirs = torch.stack([per_sample(transform, image[0], sample_type) for _ in range(200)])
+    ours = run(op_of(transform, sample_type), image.repeat(800, 1, 1, 1), draws_for(800))
     assert ours.shape[1:] == theirs.shape[1:]
     for a, b in zip(summaries(ours), summaries(theirs), strict=True):
         assert distance(a, b, slack=0.1) < 0.17
 
 
 @every_case
-def test_grey_pictures_are_batched_unless_torchvision_refuses(transform, kind):
-    op, images = batched(transform, kind, channels=1), pictures(kind, 48, channels=1)
+def test_grey_pictures_are_batched_unless_torchvision_refuses(transform, sample_type):
+    op, images = op_of(transform, sample_type, channels=1), pictures(sample_type, 48, channels=1)
     torch.manual_seed(0)
     random.seed(0)
     try:
-        shapes = {per_sample(transform, image, kind).shape for image in images}
+        shapes = {per_sample(transform, image, sample_type).shape for image in images}
     except (ValueError, RuntimeError):
         shapes = set()
     if len(shapes) == 1:
@@ -141,11 +142,11 @@ class Subclass(v2.RandomInvert):
     ids=name_of,
 )
 def test_unsupported_transforms_are_left_alone(transform):
-    assert batched(transform, SampleType.PIL) is None
+    assert op_of(transform, SampleType.PIL) is None
 
 
 @pytest.mark.parametrize(
-    ("transform", "kind"),
+    ("transform", "sample_type"),
     [
         (v1.RandomErasing(1), SampleType.PIL),
         (v2.RandomErasing(1, value=(1, 2)), SampleType.FLOAT),
@@ -165,11 +166,11 @@ def test_unsupported_transforms_are_left_alone(transform):
     ],
     ids=name_of,
 )
-def test_torchvision_keeps_its_own_errors(transform, kind):
+def test_torchvision_keeps_its_own_errors(transform, sample_type):
     torch.manual_seed(0)
     with pytest.raises((TypeError, ValueError, RuntimeError, IndexError, AttributeError)):
-        per_sample(transform, pictures(kind, 1)[0], kind)
-    assert batched(transform, kind) is None
+        per_sample(transform, pictures(sample_type, 1)[0], sample_type)
+    assert op_of(transform, sample_type) is None
 
 
 @pytest.mark.parametrize(
@@ -179,4 +180,4 @@ def test_torchvision_keeps_its_own_errors(transform, kind):
 )
 def test_transforms_with_nothing_to_do(transform):
     images = pictures(SampleType.UINT8, 4)
-    assert torch.equal(run(batched(transform, SampleType.UINT8), images.clone(), draws_for(4)), images)
+    assert torch.equal(run(op_of(transform, SampleType.UINT8), images.clone(), draws_for(4)), images)

@@ -51,14 +51,17 @@ def _coordinate(maps: Tensor, height: int, width: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Warp:
-    """Resamples each picture through its own map. `fill=None` is black, with tensors' lighter bilinear edge."""
+    """Resamples each picture through its own affine map.
+
+    `fill=None` is black. On bilinear tensors torchvision then darkens the picture's edge less than with `fill=0`.
+    """
 
     bilinear: bool
     fill: tuple[float, ...] | None
-    kind: SampleType
+    sample_type: SampleType
 
     def apply(self, images: Tensor, maps: F64) -> Tensor:
-        if self.kind is SampleType.PIL and not self.bilinear:
+        if self.sample_type is SampleType.PIL and not self.bilinear:
             maps = np.floor(maps * 65536 + 0.5) / 65536  # PIL picks the nearest pixel in 16.16 fixed point.
         uploaded = upload(maps, images.device, torch.float32)
         x, y = (_coordinate(row, *images.shape[2:]) for row in uploaded.unbind(1))
@@ -69,20 +72,20 @@ class Warp:
         count, channels, height, width = images.shape
         # Whatever falls outside the picture is clamped onto a frame of the fill colour.
         framed = images.new_empty(count, channels, height + 2, width + 2)
-        framed.copy_((fill.round() if self.kind is SampleType.UINT8 else fill).to(images.dtype))
+        framed.copy_((fill.round() if self.sample_type is SampleType.UINT8 else fill).to(images.dtype))
         framed[:, :, 1:-1, 1:-1] = images
         for coordinate, size in ((x, width), (y, height)):
-            pixel = coordinate.floor_() if self.kind is SampleType.PIL else coordinate.sub_(0.5).round_()
+            pixel = coordinate.floor_() if self.sample_type is SampleType.PIL else coordinate.sub_(0.5).round_()
             pixel.clamp_(-1, size).add_(1)
         index = y.int().mul_(width + 2).add_(x.int()).long().flatten(2)
         return framed.flatten(2).gather(2, index.expand(-1, channels, -1)).view(images.shape)
 
     def _bilinear(self, images: Tensor, x: Tensor, y: Tensor, fill: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        padding = "border" if self.kind is SampleType.PIL else "zeros"
+        padding = "border" if self.sample_type is SampleType.PIL else "zeros"
         grid = torch.stack((x[:, 0] * (2 / width), y[:, 0] * (2 / height)), dim=-1).sub_(1)
         values = grid_sample(floats(images), grid, padding_mode=padding, align_corners=False)
-        if self.kind is SampleType.PIL:
+        if self.sample_type is SampleType.PIL:
             inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
             return torch.where(inside, values.add_(_TRUNCATION_MARGIN).to(images.dtype), fill.to(images.dtype))
         if self.fill is not None:
@@ -90,7 +93,7 @@ class Warp:
             for coordinate, size in ((x, width), (y, height)):
                 values.mul_(coordinate.sub_(size / 2).abs_().neg_().add_((size + 1) / 2).clamp_(0, 1))
             values.add_(fill)
-        return (values if self.kind is SampleType.FLOAT else values.round_()).to(images.dtype)
+        return (values if self.sample_type is SampleType.FLOAT else values.round_()).to(images.dtype)
 
 
 @dataclass(frozen=True)

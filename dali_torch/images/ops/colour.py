@@ -21,7 +21,7 @@ class Adjust:
     """One adjustment, by the same amount for every sample."""
 
     adjustment: pixels.Adjustment
-    kind: SampleType
+    sample_type: SampleType
     amount: float = 0.0
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> None:
@@ -29,7 +29,7 @@ class Adjust:
 
     def apply(self, images: Tensor, params: None) -> Tensor:
         amounts = images.new_full((len(images), 1, 1, 1), self.amount, dtype=torch.float32)
-        return self.adjustment(images, amounts, self.kind)
+        return self.adjustment(images, amounts, self.sample_type)
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Grayscale:
     """With `channels=None`, the pictures keep their number of channels."""
 
     channels: int | None
-    kind: SampleType
+    sample_type: SampleType
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> None:
         return None
 
     def apply(self, images: Tensor, params: None) -> Tensor:
-        grey = pixels.luma(pixels.floats(images), self.kind).to(images.dtype)
+        grey = pixels.luma(pixels.floats(images), self.sample_type).to(images.dtype)
         return grey.expand(-1, self.channels or images.shape[1], -1, -1).contiguous()
 
 
@@ -53,7 +53,7 @@ class Jitter:
 
     adjustments: tuple[pixels.Adjustment, ...]
     ranges: tuple[tuple[float, float], ...]
-    kind: SampleType
+    sample_type: SampleType
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> list[tuple[Routes, F64]]:
         """For each step, who takes which adjustment, and the amounts in the order of the routes' rows."""
@@ -73,5 +73,6 @@ class Jitter:
 
     def _step(self, images: Tensor, routes: Routes, amounts: Tensor) -> Tensor:
         return routes.apply(
-            images, lambda choice, group: self.adjustments[choice](group, amounts[routes.spans[choice]], self.kind)
+            images,
+            lambda choice, group: self.adjustments[choice](group, amounts[routes.spans[choice]], self.sample_type),
         )

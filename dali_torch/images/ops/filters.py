@@ -1,4 +1,4 @@
-"""Sharpening and blurring. The rule of `pixels` on float arithmetic holds here too."""
+"""Sharpening and blurring. As in `pixels`, the arithmetic is such that a sample's bits never depend on its batch."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _WEIGHT_STEPS = 2**13
 _LEVEL_STEPS = 2**3
 
 
-def sharpness(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
-    """An `Adjustment`. The outermost pixels are not smoothed."""
+def sharpness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
+    """Scale each picture's difference from a smoothed copy of it, in which the outermost pixels stay as they are."""
     if min(images.shape[2:]) <= 2:
         return images
     values = floats(images)
@@ -31,7 +31,8 @@ def sharpness(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
     smooth = values.clone()
     inner = smooth[:, :, 1:-1, 1:-1].mul_(4)
     inner.add_(columns[..., :-2]).add_(columns[..., 1:-1]).add_(columns[..., 2:]).mul_(1 / 13)
-    return blend(values, smooth if kind is SampleType.FLOAT else smooth.round_(), factors, kind).to(images.dtype)
+    smooth = smooth if sample_type is SampleType.FLOAT else smooth.round_()
+    return blend(values, smooth, factors, sample_type).to(images.dtype)
 
 
 def _gaussians(sigmas: F64, size: int) -> F64:

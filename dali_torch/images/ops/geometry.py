@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 from dali_torch.batch.op import upload
 from dali_torch.errors import BadRow
-from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.window import EARLY, FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
 from dali_torch.native.jit import I32, I64
 from dali_torch.order.draws import Draws
@@ -25,6 +19,8 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class Border:
+    """Padding: the (rows, columns) before and after the picture, and what fills them."""
+
     before: Size = (0, 0)
     after: Size = (0, 0)
     padding: Padding = Padding.CONSTANT
@@ -33,10 +29,12 @@ class Border:
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
+    """One crop, pad, resize or flip. `place` draws it for each picture, and changes the pictures' window to match."""
+
     size: Size | None = None  # Of the output, if it is the same for every input.
     method: Filter | None = None  # If it resizes.
     border: Border | None = None  # If it may pad.
-    kind: SampleType = SampleType.PIL  # What it would have resized.
+    as_pillow: bool = True  # Whether torchvision would have resized a PIL image, and not a tensor.
 
     def place(self, window: Window, draws: Draws) -> None:
         raise NotImplementedError
@@ -61,7 +59,7 @@ class Resize(Move):
     def place(self, window: Window, draws: Draws) -> None:
         assert self.method is not None
         if self.size:
-            return window.resize(self.size, self.method, self.kind is SampleType.PIL)
+            return window.resize(self.size, self.method, self.as_pillow)
         short, long = window.sizes.min(1, keepdims=True), window.sizes.max(1, keepdims=True)
         new_short, new_long = np.full_like(short, self.shorter), (self.shorter * long / short).astype(np.int64)
         if self.longest:
@@ -69,7 +67,7 @@ class Resize(Move):
             new_long = np.minimum(new_long, self.longest)
         if new_short.min() < 1:
             raise BadRow(int(new_short.argmin()), "the picture is too thin for Resize's max_size. Raise max_size.")
-        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.kind is SampleType.PIL)
+        window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.as_pillow)
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class RandomResizedCrop(Move):
         central = np.clip(np.rint(whole[:, ::-1] * (1 / min(self.ratio), max(self.ratio))), 1, whole).astype(np.int64)
         size = np.where(found, tries[np.arange(len(whole)), fits.argmax(1)], central)
         window.crop(np.where(found, _anywhere(draws, whole - size), (whole - size) // 2), size)
-        window.resize(self.size, self.method, self.kind is SampleType.PIL)
+        window.resize(self.size, self.method, self.as_pillow)
 
 
 def _anywhere(draws: Draws, room: I64) -> I64:
@@ -153,7 +151,7 @@ class Frame:
 
     @property
     def packed_fill(self) -> int:
-        """`fill` as a pixel of `render`'s."""
+        """`fill` as one integer with a byte for each channel, which is how `render` takes it."""
         return int.from_bytes(np.resize(np.clip(self.fill, 0, 255), 3).astype(np.uint8).tobytes(), "little")
 
     def size_after(self, size: Size | None) -> Size | None:
@@ -162,7 +160,7 @@ class Frame:
             if move.size:
                 size = move.size
             elif size:
-                size = _pair(Frame((move,)).draw(Draws(np.zeros(1, np.uint64)), (1, *size)).sizes[0])
+                size = tuple(Frame((move,)).draw(Draws(np.zeros(1, np.uint64)), (1, *size)).sizes[0].tolist())
         return size
 
     def place(self, sizes: I64, draws: Draws) -> Window:
@@ -207,93 +205,3 @@ def _resample(images: Tensor, dim: int, firsts: I64, weights: I32) -> Tensor:
     if floating:
         return total.mul_(2.0**-WEIGHT_BITS).to(images.dtype)
     return total.add_(1 << WEIGHT_BITS - 1).bitwise_right_shift_(WEIGHT_BITS).clamp_(0, 255).to(torch.uint8)
-
-
-def _pair(size: Any) -> Size:
-    sides = [size] if isinstance(size, int) else list(size)
-    return int(sides[0]), int(sides[-1])
-
-
-def _method(transform: Any, kind: SampleType) -> Filter | None:
-    mode = transform.interpolation
-    name = {0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, getattr(mode, "value", mode))
-    if name in ("nearest", "nearest-exact"):
-        return Filter.NEAREST if kind is SampleType.PIL else None  # Tensors break ties otherwise.
-    if kind is not SampleType.PIL and transform.antialias is not True:
-        return None
-    if name == "bicubic" and kind is SampleType.UINT8 and not isinstance(transform, v2.Transform):
-        return None  # v1 goes through floats, and so does not clip between the passes.
-    return {"bilinear": Filter.BILINEAR, "bicubic": Filter.BICUBIC}.get(name)
-
-
-def _border(transform: Any, sides: list[int]) -> Border | None:
-    """`sides` is left, top, right, bottom, or torchvision's shorter forms of that."""
-    left, top, right, bottom = sides * (4 // len(sides))
-    fill = transform.fill
-    fill = tuple(fill) if isinstance(fill, (tuple, list)) else (0 if fill is None else fill,)
-    if min(sides) < 0 or len(fill) not in (1, 3) or not all(isinstance(value, Real) for value in fill):
-        return None
-    return Border((top, left), (bottom, right), Padding[transform.padding_mode.upper()], tuple(map(float, fill)))
-
-
-def _sides(padding: Any) -> list[int]:
-    return [int(side) for side in np.atleast_1d(padding or 0)]
-
-
-def _pad(transform: Any, kind: SampleType) -> Move | None:
-    border = _border(transform, _sides(transform.padding))
-    return PadAndCrop(border=border) if border else None
-
-
-def _random_crop(transform: Any, kind: SampleType) -> Move | None:
-    sides, size = _sides(transform.padding), _pair(transform.size)
-    if not any(sides) and not transform.pad_if_needed:
-        return PadAndCrop(size=size)
-    if isinstance(transform, v2.RandomCrop):  # It stores left, right, top, bottom.
-        sides = [sides[0], sides[2], sides[1], sides[3]] if len(sides) == 4 else sides
-    elif any(sides) and transform.pad_if_needed and transform.padding_mode in ("reflect", "symmetric"):
-        return None  # It mirrors what it has already mirrored.
-    border = _border(transform, sides)
-    return PadAndCrop(transform.pad_if_needed, size=size, border=border) if border else None
-
-
-def _resize(transform: Any, kind: SampleType) -> Move | None:
-    method, size, longest = _method(transform, kind), transform.size, transform.max_size
-    if method is None or size is None:
-        return None
-    if isinstance(size, int) or len(size) == 1:
-        shorter = _pair(size)[0]
-        return Resize(shorter, longest, method=method, kind=kind) if longest is None or longest > shorter else None
-    return Resize(size=_pair(size), method=method, kind=kind) if longest is None else None
-
-
-def _random_resized_crop(transform: Any, kind: SampleType) -> Move | None:
-    method = _method(transform, kind)
-    if method is None:
-        return None
-    return RandomResizedCrop(
-        tuple(transform.scale), tuple(transform.ratio), size=_pair(transform.size), method=method, kind=kind
-    )
-
-
-_BY_NAME: dict[str, Callable[[Any, SampleType], Move | None]] = {
-    "RandomHorizontalFlip": lambda transform, _: Flip(1, transform.p),
-    "RandomVerticalFlip": lambda transform, _: Flip(0, transform.p),
-    "CenterCrop": lambda transform, _: CenterCrop(size=_pair(transform.size), border=Border()),
-    "Pad": _pad,
-    "RandomCrop": _random_crop,
-    "Resize": _resize,
-    "RandomResizedCrop": _random_resized_crop,
-}
-_MOVES = {getattr(module, name): make for name, make in _BY_NAME.items() for module in (v1, v2)}
-
-
-def move_of(transform: object, kind: SampleType) -> Move | None:
-    """None for any other transform, and for arguments that a window cannot express."""
-    make = _MOVES.get(type(transform))
-    return make(transform, kind) if make else None
-
-
-def frame_op(transform: object, kind: SampleType) -> Frame | None:
-    move = move_of(transform, kind)
-    return Frame((move,)) if move else None

@@ -18,7 +18,7 @@ from dali_torch.batch.op import upload
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
 
-# (images, float32 amounts of shape [B, 1, 1, 1], kind) -> images
+# (images, float32 amounts of shape [B, 1, 1, 1], sample_type) -> images
 Adjustment = Callable[[Tensor, Tensor, SampleType], Tensor]
 
 _PIL_LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
@@ -37,47 +37,48 @@ def channel_values(values: tuple[float, ...], images: Tensor) -> Tensor:
     return upload(np.reshape(values, (-1, 1, 1)), images.device, torch.float32)
 
 
-def white(kind: SampleType) -> float:
-    return 1.0 if kind is SampleType.FLOAT else 255.0
+def white(sample_type: SampleType) -> float:
+    return 1.0 if sample_type is SampleType.FLOAT else 255.0
 
 
-def blend(values: Tensor, base: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
+def blend(values: Tensor, base: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     """Scale each value's distance from `base`, in place."""
-    return values.sub_(base).mul_(factors).add_(base).clamp_(0, white(kind))
+    return values.sub_(base).mul_(factors).add_(base).clamp_(0, white(sample_type))
 
 
-def luma(values: Tensor, kind: SampleType) -> Tensor:
+def luma(values: Tensor, sample_type: SampleType) -> Tensor:
     """The grey level of float32 pictures. PIL rounds it, and torchvision's uint8 code truncates it."""
     if values.shape[1] == 1:
         return values
     red, green, blue = values.split(1, dim=1)
-    weights = _PIL_LUMA if kind is SampleType.PIL else _TENSOR_LUMA
+    weights = _PIL_LUMA if sample_type is SampleType.PIL else _TENSOR_LUMA
     grey = (red * weights[0]).add_(green * weights[1]).add_(blue * weights[2])
-    if kind is SampleType.PIL:
+    if sample_type is SampleType.PIL:
         grey.add_(0.5)
-    return grey if kind is SampleType.FLOAT else grey.floor_()
+    return grey if sample_type is SampleType.FLOAT else grey.floor_()
 
 
-def brightness(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
-    return floats(images).mul_(factors).clamp_(0, white(kind)).to(images.dtype)
+def brightness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
+    return floats(images).mul_(factors).clamp_(0, white(sample_type)).to(images.dtype)
 
 
-def contrast(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
+def contrast(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     values = floats(images)
-    grey = luma(values, kind)
+    grey = luma(values, sample_type)
     count = images.shape[2] * images.shape[3]
-    if kind is SampleType.FLOAT:
+    if sample_type is SampleType.FLOAT:
         grey, count = grey * 2**24, count * 2**24
     total = grey.long().sum((2, 3), keepdim=True)
-    mean = (total + count // 2) // count if kind is SampleType.PIL else total.float() / torch.full_like(factors, count)
-    return blend(values, mean.float(), factors, kind).to(images.dtype)
+    rounds = sample_type is SampleType.PIL
+    mean = (total + count // 2) // count if rounds else total.float() / torch.full_like(factors, count)
+    return blend(values, mean.float(), factors, sample_type).to(images.dtype)
 
 
-def saturation(images: Tensor, factors: Tensor, kind: SampleType) -> Tensor:
+def saturation(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     if images.shape[1] == 1:
         return images
     values = floats(images)
-    return blend(values, luma(values, kind), factors, kind).to(images.dtype)
+    return blend(values, luma(values, sample_type), factors, sample_type).to(images.dtype)
 
 
 def _hue_of(values: Tensor, top: Tensor, chroma: Tensor, turn: float) -> Tensor:
@@ -88,14 +89,14 @@ def _hue_of(values: Tensor, top: Tensor, chroma: Tensor, turn: float) -> Tensor:
     return walked.copysign_(green - blue).mul_(turn / 6).div_(chroma.clamp(min=1e-30))
 
 
-def hue(images: Tensor, shifts: Tensor, kind: SampleType) -> Tensor:
+def hue(images: Tensor, shifts: Tensor, sample_type: SampleType) -> Tensor:
     """Turn the hue by a fraction of the circle. PIL goes through 8-bit HSV, which shows even for no shift."""
     if images.shape[1] == 1:
         return images
     values = floats(images)
     top = values.amax(1, keepdim=True)
     chroma = top - values.amin(1, keepdim=True)
-    if kind is SampleType.PIL:
+    if sample_type is SampleType.PIL:
         steps = _hue_of(values, top, chroma, 255).floor_()
         steps.sub_(steps.clamp(-1, 0).mul_(255)).add_((shifts * 255).trunc_())
         sextant = steps.sub_((steps / 256).floor_().mul_(256)).mul_(6 / 255)
@@ -108,9 +109,9 @@ def hue(images: Tensor, shifts: Tensor, kind: SampleType) -> Tensor:
     values[:, 1:2] = (sextant - 2).abs_().sub_(1)
     values[:, 2:] = (sextant - 4).abs_().sub_(1)
     values.clamp_(0, 1).mul_(chroma.neg_()).add_(top)
-    if kind is SampleType.PIL:
+    if sample_type is SampleType.PIL:
         values.add_(0.5)
-    elif kind is SampleType.UINT8:
+    elif sample_type is SampleType.UINT8:
         values.mul_(255.999 / 255)  # torchvision's way back from [0, 1] to bytes.
     else:
         # torchvision clamps what it computes, but passes the brightest channel through.
@@ -118,31 +119,31 @@ def hue(images: Tensor, shifts: Tensor, kind: SampleType) -> Tensor:
     return values.to(images.dtype)
 
 
-def threshold(levels: ArrayLike, kind: SampleType) -> F64:
+def threshold(levels: ArrayLike, sample_type: SampleType) -> F64:
     """Thresholds for `solarize`. PIL compares in float64, so its thresholds must survive the trip through float32."""
-    return np.ceil(levels) if kind is SampleType.PIL else np.asarray(levels, np.float64)
+    return np.ceil(levels) if sample_type is SampleType.PIL else np.asarray(levels, np.float64)
 
 
-def solarize(images: Tensor, thresholds: Tensor, kind: SampleType) -> Tensor:
+def solarize(images: Tensor, thresholds: Tensor, sample_type: SampleType) -> Tensor:
     bright = images >= thresholds
-    if kind is SampleType.FLOAT:
+    if sample_type is SampleType.FLOAT:
         return torch.where(bright, 1 - images, images)
     return bright.to(torch.uint8).mul_(255).bitwise_xor_(images)
 
 
-def posterize(images: Tensor, bits: Tensor, kind: SampleType) -> Tensor:
-    if kind is SampleType.FLOAT:
+def posterize(images: Tensor, bits: Tensor, sample_type: SampleType) -> Tensor:
+    if sample_type is SampleType.FLOAT:
         levels = (1 << bits.int()).float()
         return floats(images).mul_(levels).floor_().clamp_(min=0).clamp_(max=levels - 1).div_(levels).to(images.dtype)
     return images & (256 - (256 >> bits.int())).to(torch.uint8)
 
 
-def invert(images: Tensor, _: Tensor, kind: SampleType) -> Tensor:
+def invert(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
     return functional.invert(images)
 
 
-def autocontrast(images: Tensor, _: Tensor, kind: SampleType) -> Tensor:
-    values, top = floats(images), white(kind)
+def autocontrast(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
+    values, top = floats(images), white(sample_type)
     low = values.amin((2, 3), keepdim=True)
     spread = values.amax((2, 3), keepdim=True) - low
     flat = spread == 0
@@ -150,5 +151,6 @@ def autocontrast(images: Tensor, _: Tensor, kind: SampleType) -> Tensor:
     return values.clamp_(0, top).to(images.dtype)
 
 
-def equalize(images: Tensor, _: Tensor, kind: SampleType) -> Tensor:
-    return functional.equalize(floats(images) if kind is SampleType.FLOAT else images.contiguous()).to(images.dtype)
+def equalize(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
+    values = floats(images) if sample_type is SampleType.FLOAT else images.contiguous()
+    return functional.equalize(values).to(images.dtype)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 from dali_torch.batch.op import upload
 from dali_torch.images.ops import filters, pixels
@@ -42,23 +39,10 @@ _IDENTITY = OPERATIONS.index("Identity")
 # Each adjustment has a route of its own, and the moves share the next.
 _WARP = len(_ADJUSTMENTS)
 
-Space = dict[str, tuple[Tensor | None, bool]]
+# For each operation: its magnitude in each bin (none if it takes no amount), and whether that gets a random sign.
+Space = dict[str, tuple[list[float], bool]]
 # For each step, every sample's operation and its bin of magnitude.
 Picks = Iterator[tuple[I64, I64]]
-
-
-def space_of(source: Any, bins: int, height: int, width: int) -> Space:
-    """Each operation of a torchvision policy: its magnitudes if it has any, and whether they take a random sign."""
-    if hasattr(source, "_AUGMENTATION_SPACE"):
-        return {
-            name: (magnitudes(bins, height, width), signed)
-            for name, (magnitudes, signed) in source._AUGMENTATION_SPACE.items()
-        }
-    size = () if isinstance(source, v1.TrivialAugmentWide) else ((height, width),)
-    return {
-        name: (magnitudes if magnitudes.ndim else None, signed)
-        for name, (magnitudes, signed) in source._augmentation_space(bins, *size).items()
-    }
 
 
 @dataclass(frozen=True)
@@ -117,13 +101,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Policy:
-    """`source` is the torchvision policy, whose magnitudes depend on the size of the pictures."""
+    """Operations that `pick` chooses for each sample. `space` gives their magnitudes for a height and a width."""
 
-    source: Any
+    space: Callable[[int, int], Space]
     bins: int
     pick: Callable[[Draws], Picks]
     warp: Warp
-    kind: SampleType
+    sample_type: SampleType
+    threshold_scale: float  # Turns a magnitude of Solarize into a pixel value.
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> list[Step]:
         table = self._amounts(*shape[1:])
@@ -140,14 +125,12 @@ class Policy:
     def _amounts(self, height: int, width: int) -> F64:
         """The argument of each operation, by `[operation, bin, sign]`."""
         table = np.zeros((len(OPERATIONS), self.bins, 2))
-        for name, (magnitudes, signed) in space_of(self.source, self.bins, height, width).items():
-            if magnitudes is None:
+        for name, (magnitudes, signed) in self.space(height, width).items():
+            if not magnitudes:
                 continue
-            amounts = np.outer(magnitudes.tolist(), (1, -1 if signed else 1)) + (name in _BY_FACTOR)
+            amounts = np.outer(magnitudes, (1, -1 if signed else 1)) + (name in _BY_FACTOR)
             if name == "Solarize":
-                # v1 gives thresholds in levels, and v2 as shares of white.
-                scale = pixels.white(self.kind) if isinstance(self.source, v2.Transform) else 1
-                amounts = pixels.threshold(amounts * scale, self.kind)
+                amounts = pixels.threshold(amounts * self.threshold_scale, self.sample_type)
             table[OPERATIONS.index(name)] = amounts
         return table
 
@@ -157,6 +140,6 @@ class Policy:
         def change(choice: int, group: Tensor) -> Tensor:
             if choice == _WARP:
                 return self.warp.apply(group, step.maps)
-            return _ADJUSTMENTS[OPERATIONS[choice]](group, amounts[step.routes.spans[choice]], self.kind)
+            return _ADJUSTMENTS[OPERATIONS[choice]](group, amounts[step.routes.spans[choice]], self.sample_type)
 
         return step.routes.apply(images, change)
