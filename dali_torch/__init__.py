@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dali_torch.batch.deferred import Pictures as Pictures
     from dali_torch.batch.features import Bytes as Bytes
     from dali_torch.batch.features import Float32 as Float32
     from dali_torch.batch.features import Image as Image
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
     from dali_torch.batch.features import Record as Record
     from dali_torch.datasets.cifar import CIFAR10 as CIFAR10
     from dali_torch.datasets.cifar import CIFAR100 as CIFAR100
+    from dali_torch.datasets.custom import Source as Source
+    from dali_torch.datasets.custom import from_dataset as from_dataset
     from dali_torch.datasets.folder import ImageFolder as ImageFolder
+    from dali_torch.datasets.folder import ImageList as ImageList
     from dali_torch.datasets.mix import Mix as Mix
     from dali_torch.datasets.tfrecord import TFRecordDataset as TFRecordDataset
     from dali_torch.errors import DataError as DataError
@@ -29,10 +33,12 @@ if TYPE_CHECKING:
 _MODULES = {
     "integrations.dali": ("DALIClassificationIterator", "DALIGenericIterator", "LastBatchPolicy"),
     "datasets.cifar": ("CIFAR10", "CIFAR100"),
-    "datasets.folder": ("ImageFolder",),
+    "datasets.custom": ("Source", "from_dataset"),
+    "datasets.folder": ("ImageFolder", "ImageList"),
     "datasets.mix": ("Mix",),
     "datasets.tfrecord": ("TFRecordDataset",),
     "errors": ("DataError",),
+    "batch.deferred": ("Pictures",),
     "batch.features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),
     "integrations.dataloader": ("DataLoader",),
     "order.ranks": ("get_device",),

@@ -6,7 +6,7 @@ settings:                        # The script's own, checked against its datacla
 data:
   train:
     source:
-      type: tfrecord             # Or cifar10, cifar100, folder, mix. The other keys are the class's arguments.
+      type: tfrecord             # Or cifar10, cifar100, folder, list, mix. The other keys are the class's arguments.
       path: ${settings.root}/train-*
       features:                  # A list gives batches that are tuples, and a mapping gives dicts.
         - {type: Image, key: image/encoded}
@@ -52,7 +52,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 import dali_torch as dt
-from dali_torch.datasets.base import Dataset
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.paths import Finder
 
@@ -61,13 +60,14 @@ _SOURCES = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
     "folder": "ImageFolder",
+    "list": "ImageList",
     "mix": "Mix",
 }
 _FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record")
 # These take Python objects, which only the caller can give.
 _CODE = {
     *("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
-    *("transform", "target_transform", "is_valid_file"),
+    *("transform", "target_transform", "is_valid_file", "loader"),
 }
 _PLAIN_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": (int, float), "str": str, "None": type(None)}
 
@@ -264,11 +264,10 @@ def _typed(spec: Any, types: Collection[str]) -> tuple[str, dict[str, Any]]:
     return arguments.pop("type"), arguments
 
 
-def _check_arguments(arguments: dict[str, Any], *classes: type) -> None:
+def _check_arguments(arguments: dict[str, Any], cls: type) -> None:
     parameters = {
         name: parameter
-        for each in classes
-        for name, parameter in inspect.signature(each).parameters.items()
+        for name, parameter in inspect.signature(cls).parameters.items()
         if name not in _CODE and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
     _known(arguments, parameters)
@@ -310,7 +309,7 @@ def _source(spec: Any, transform: Any) -> Callable[[], Any]:
     source = getattr(dt, _SOURCES[kind])
     if "transforms" in arguments:
         transform = _compose(arguments.pop("transforms"))
-    _check_arguments(arguments, source, Dataset)
+    _check_arguments(arguments, source)
     if kind == "mix":
         parts = []
         for number, part in enumerate(_list(arguments.pop("datasets"))):

@@ -25,10 +25,13 @@ class Items(list[Any]):
 class Ragged(NamedTuple):
     """Rows of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    For a sequence whose steps differ in length too, `values` is a `Ragged` with one row a step.
+    Args:
+        values: All rows, joined. For a sequence whose steps differ in length too, a `Ragged` with one row a step.
+        offsets: Where each row begins, and where the last one ends.
 
-    >>> Ragged(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 2, 3])).to_padded().tolist()
-    [[1, 2], [0, 0], [3, 0]]
+    Example:
+        >>> dt.Ragged(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 2, 3])).to_padded().tolist()
+        [[1, 2], [0, 0], [3, 0]]
     """
 
     values: torch.Tensor | Ragged
@@ -36,6 +39,7 @@ class Ragged(NamedTuple):
 
     @property
     def lengths(self) -> torch.Tensor:
+        """The length of each row."""
         return self.offsets.diff()
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:

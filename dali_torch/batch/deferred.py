@@ -1,20 +1,27 @@
-"""Batched transforms that wait for their batch to reach the device."""
+"""Columns on which work is still to be done: by the picture stage, or on the device."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dali_torch.batch.columns import map_columns
-from dali_torch.batch.features import Items
+from dali_torch.batch.columns import Items, map_columns
 from dali_torch.batch.op import Op, run
-from dali_torch.native.jit import U64
+from dali_torch.native.jit import I64, U8, U64
 from dali_torch.order.draws import Draws
 
-FRAME_TAG = 1 << 16
+Transform = Callable[[Any], Any]
+
+
+class Output(Enum):
+    BATCH = auto()  # Stacked, as `default_collate` would.
+    SAMPLES = auto()  # One by one, for a `collate_fn`, so pictures may differ in size.
+    ITEMS = auto()  # As `dataset[i]` gives them: the user's transform runs as it is, on the global generators.
 
 
 @dataclass(frozen=True)
@@ -24,9 +31,7 @@ class Target:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     channels_last: bool = False
     decode: str = "host"
-    stacked: bool = True  # If not, pictures are wanted one by one, and may differ in size.
-    plain: bool = False  # Whether the user's transform runs just as it is, as in torchvision.
-    alone: bool = True  # If not, the rows will be merged with those of other datasets.
+    output: Output = Output.BATCH
 
     @property
     def on_host(self) -> bool:
@@ -35,10 +40,64 @@ class Target:
     @property
     def decodes(self) -> bool:
         """Whether the device is to decode JPEGs. The host gives the same pixels."""
-        return self.decode == "device" and self.device.type == "cuda" and self.stacked and self.alone
+        return self.decode == "device" and self.device.type == "cuda"
 
 
-class Source(Protocol):
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    """A column of encoded pictures, which the loader decodes and transforms. A `Source` returns it from `read`.
+
+    Args:
+        files: The bytes of each picture, in any format that Pillow opens. Columns that are given the same list share
+            the decoding.
+        transform: What torchvision would call with each PIL image.
+        mode: "RGB" or "L".
+
+    Example:
+        >>> class Cats(dt.Source):
+        ...     def __len__(self):
+        ...         return 6
+        ...     def fingerprint(self):
+        ...         return "cats"
+        ...     def read(self, ids):
+        ...         return dt.Pictures([open(f"pictures/cat/{n}.jpg", "rb").read() for n in ids], T.CenterCrop(16))
+        >>> next(iter(dt.DataLoader(Cats(), 4))).shape
+        torch.Size([4, 3, 16, 16])
+    """
+
+    files: Any
+    transform: Transform | None = None
+    mode: str = "RGB"
+
+
+class PilPictures(Pictures):
+    """Pictures of a dataset that torchvision has too. One that is still a PIL image reaches a `collate_fn` as that."""
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayRows:
+    """In place of `Pictures.files`: rows `ids` of a contiguous uint8 array of `[N, H, W, 3]`."""
+
+    data: U8
+    ids: I64
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """A column of any objects, or an array, which is collated after the user's `function` has had each row."""
+
+    rows: Any
+    function: Transform | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """In place of a batch whose rows come from several datasets: each one's number, rows and own batch."""
+
+    parts: Sequence[tuple[int, I64, Any]]
+
+
+class Unpack(Protocol):
     def __call__(self, column: Any, device: torch.device) -> Tensor:
         """The `[B, C, H, W]` pictures on the device that a whole load's column stands for."""
 
@@ -46,7 +105,7 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
-    source: Source | None = None  # If the column is not yet pictures. `Transfer` runs it.
+    source: Unpack | None = None  # If the column is not yet pictures. `Transfer` runs it.
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         # Counted from the end, an op has the same draws whether or not the decoder took on the ones before it.
@@ -56,12 +115,14 @@ class Program:
 
 
 class Unfinished(NamedTuple):
+    """Pictures whose batched transforms wait until they are on the device."""
+
     column: Any
     keys: U64
     program: Program
 
 
-def finish(batch: Any, target: Target) -> Any:
+def run_deferred(batch: Any, target: Target) -> Any:
     """Run what is left to do on a batch that is on its device."""
 
     def finished(leaf: Any) -> Any:

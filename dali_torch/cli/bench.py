@@ -13,6 +13,7 @@ from dali_torch.cli.console import Result, counted, progress, table
 from dali_torch.config import build_loader, load_config
 from dali_torch.integrations.dataloader import DataLoader
 from dali_torch.order.ranks import core_share, get_device
+from dali_torch.sources.readable import reader_of
 
 _ADVICE = {
     "fetch": "The workers wait for S3. Set source.cache_dir to a local disk, or run nearer to the bucket.",
@@ -46,7 +47,7 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         plan = repr(loader)
     samples = after["samples"] - before["samples"]
     stages = {name: total - before["seconds"].get(name, 0) for name, total in after["seconds"].items()}
-    slowest = slowest_stage(stages, bool(loader.dataset.remote_bytes))  # type: ignore[attr-defined]
+    slowest = slowest_stage(stages, bool(reader_of(loader.dataset).remote_bytes))
     advice = [_ADVICE.get(slowest, "Use more cores.")]
     if slowest != "deliver" and loader.num_workers < core_share():
         advice.append(f"Leave loader.num_workers out: it is {loader.num_workers}, with {core_share()} cores to use.")

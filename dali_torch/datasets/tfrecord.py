@@ -4,45 +4,51 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import xxhash
+from torch.utils.data import IterableDataset
 
-from dali_torch.batch.deferred import Target
+from dali_torch.batch.columns import map_columns
+from dali_torch.batch.deferred import Transform
 from dali_torch.batch.features import Image, Keyed, flatten
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
-from dali_torch.datasets.base import Dataset
+from dali_torch.datasets.mix import Addable
 from dali_torch.errors import DataError
 from dali_torch.formats.example.explain import list_keys
 from dali_torch.formats.example.infer import Survey, resolve, survey
-from dali_torch.formats.example.parser import Parser
-from dali_torch.native.jit import I64
-from dali_torch.sources.reader import PICTURE_GRAIN, Reader, Request
+from dali_torch.sources.reader import Reader
 from dali_torch.sources.records import Records
+from dali_torch.sources.tfrecord.reader import RecordReader
 from dali_torch.sources.tfrecord.shards import open_shards
-from dali_torch.storage.local import OpenFiles
 from dali_torch.storage.paths import Paths
-from dali_torch.storage.readahead import ByteRange
-
-if TYPE_CHECKING:
-    from dali_torch.images.views import Views
 
 _SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
 _GLANCE_RECORDS = 8  # Saved states depend on it.
-_GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
 
 
-class TFRecordDataset(Dataset):
+class TFRecordDataset(Addable, IterableDataset[Any]):
     """The records of TFRecord files, plain or compressed, local or on S3.
 
-    `path` is a file, glob, folder, `name@N` or a list of these; `split` picks the files of a TFDS folder. `index_path`
-    is a file, list, glob, folder or `{name}` pattern; without it an index beside the data is used, else one is built
-    and cached. A batch mirrors `features`, which None infers. `cache_dir` keeps bytes fetched from S3 on local disk.
+    Args:
+        path: A file, glob, folder, `name@N` or a list of these.
+        index_path: A file, list, glob, folder or `{name}` pattern. Without it an index beside the data is used, else
+            one is built and cached.
+        features: A feature, or a tuple or dict of them, which a batch mirrors. By default they are inferred.
+        split: Picks the files of a TFDS folder.
+        cache_dir: Keeps bytes fetched from S3 on local disk.
+        shuffle, seed, rank, world_size: As for `DataLoader`. They apply in torch's loader too.
+        on_error: "raise", or "replace" to take another sample in place of a bad one.
 
-    Also takes `shuffle`, `seed`, `rank`, `world_size` and `on_error`.
+    Example:
+        >>> features = {"image": dt.Image("image", T.CenterCrop(16)), "label": dt.Int64("label")}
+        >>> batch = next(iter(dt.DataLoader(dt.TFRecordDataset("train.tfrecord", features=features), 3)))
+        >>> batch["image"].shape, batch["label"]
+        (torch.Size([3, 3, 16, 16]), tensor([0, 1, 2]))
     """
+
+    _indexed: RecordReader | None = None  # Kept for indexing, so that its files stay open.
 
     def __init__(
         self,
@@ -52,12 +58,15 @@ class TFRecordDataset(Dataset):
         *,
         split: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        **options: Any,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_error: str = "raise",
     ) -> None:
-        super().__init__(**options)
+        super().__init__(shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, on_error=on_error)
         cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
         self.records = Records(open_shards(path, index_path, split), cache)
-        self.size, self.block, self.remote_bytes = self.records.count, self.records.block, self.records.remote_bytes
         self.features = resolve(features, self._sample)
         flat = flatten(self.features)[0]
         if features is not None:
@@ -78,7 +87,7 @@ class TFRecordDataset(Dataset):
             if feature.key in keys:
                 stored = "a feature list: pass" if (feature.key, True) in present else "not a feature list: remove"
                 advice = f"{feature.key!r} is {stored} sequence=True."
-            if sample.records == self.size:
+            if sample.records == self.records.count:
                 raise DataError(f"no record has {feature}. {advice}", self._name())
             warnings.warn(
                 f"{self._name()}: none of the {sample.records} records sampled has {feature}, and those without it"
@@ -99,6 +108,7 @@ class TFRecordDataset(Dataset):
         return survey(self._sample())
 
     def fingerprint(self) -> str:
+        """A hash of where the records lie, and of eight of them."""
         if not self._fingerprint:
             digest = xxhash.xxh3_64(self.records.bounds.data)
             for payload in self._sample(_GLANCE_RECORDS):
@@ -106,74 +116,48 @@ class TFRecordDataset(Dataset):
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
 
-    def changeable(self) -> list[object]:
-        return [self.on_error, *flatten(self.features)[0]]
+    def _pictures(self) -> list[Image]:
+        return [feature for feature in flatten(self.features)[0] if isinstance(feature, Image)]
 
-    def remote_sizes(self, ids: I64) -> I64:
-        return self.records.remote_sizes(ids)
+    @property
+    def transform(self) -> Transform | None:
+        """That of the one `Image` among the features. It can be assigned, as on torchvision's datasets."""
+        if "transform" in vars(self):
+            return vars(self)["transform"]
+        if len(pictures := self._pictures()) != 1:
+            raise AttributeError(f"transform needs one dt.Image among the features, and there are {len(pictures)}.")
+        return pictures[0].transform
 
-    def ranges(self, ids: I64) -> list[ByteRange]:
-        return self.records.ranges(ids)
+    @transform.setter
+    def transform(self, transform: Transform | None) -> None:
+        if any(map(self._overrides, ("__getitem__", "__iter__"))) or not hasattr(self, "features"):
+            vars(self)["transform"] = transform  # It is a subclass's own.
+            return
+        if len(pictures := self._pictures()) != 1:
+            raise ValueError(
+                f"transform needs one dt.Image among the features, and there are {len(pictures)}. Assign `features`,"
+                " with dt.Image(key, transform) for each picture."
+            )
+        changed = replace(pictures[0], transform=transform)
+        self.features = map_columns(lambda each: changed if each is pictures[0] else each, self.features)
 
-    def reader(self, target: Target) -> Reader:
-        return _RecordReader(self, target)
+    def _count(self) -> int:
+        return self.records.count
+
+    def _open_reader(self, frozen: bool) -> Reader:
+        replaces = self.on_error == "replace"
+        if not frozen and self._indexed is not None and self._indexed.reads(self.features, replaces):
+            return self._indexed
+        reader = RecordReader(self.records, self.features, self.fingerprint(), replaces)
+        self._indexed = self._indexed if frozen else reader
+        return reader
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_indexed": None}
 
     def __repr__(self) -> str:
-        return f"TFRecordDataset({self.size} records in {self._name()})"
+        return f"TFRecordDataset({self.records.count} records in {self._name()})"
 
 
 def _varies(feature: Keyed) -> bool:
     return None in getattr(feature, "shape", ()) or getattr(feature, "sequence", False)
-
-
-class _RecordReader(Reader):
-    def __init__(self, dataset: TFRecordDataset, target: Target) -> None:
-        features, self._structure = flatten(dataset.features)
-        self._records, self._files, self._parser = (
-            dataset.records,
-            OpenFiles(dataset.records.files, dataset.records.mean_size),
-            Parser(features),
-        )
-        self.size, self.replaces = dataset.size, dataset.on_error == "replace"
-        groups: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
-        for column, feature in enumerate(features):
-            if isinstance(feature, Image):
-                groups[feature.key, feature.mode][column] = feature.transform
-        self._views: list[Views] = []
-        for (_, mode), transforms in groups.items():
-            from dali_torch.images import views as pictures  # It imports torchvision, which takes seconds.
-
-            self._views.append(pictures.Views(transforms, mode, None, target))
-        self.programs = [program for views in self._views for program in views.programs]
-        self.per_sample = bool(self._views)
-        self.users_code = any(views.users_code for views in self._views)
-        self.uniform = all(views.uniform for views in self._views)
-        self.summary = "\n".join(
-            f"{key}: {plan.summary}"
-            for (key, _), views in zip(groups, self._views, strict=True)
-            for plan in views.plans.values()
-        )
-        most = PICTURE_GRAIN if self._views else _GRAIN_RECORDS
-        self.grain = int(np.clip(_GRAIN_BYTES / max(dataset.records.mean_size, 1), 1, most))
-
-    def locate(self, sample: int) -> tuple[str, int | None]:
-        return self._records.locate(sample)
-
-    def warm(self) -> None:
-        nothing = np.empty(0, np.int64)
-        self._parser.parse(np.zeros(8, np.uint8), nothing, nothing)
-        self._records.warm()
-        for views in self._views:
-            views.warm()
-
-    def read(self, request: Request) -> Any:
-        with request.timing("read"):
-            payloads = self._records.read(request, self._files)
-        with request.timing("parse"):
-            columns = self._parser.parse(*payloads)
-        for views in self._views:
-            with request.timing("decode"):
-                pictures = views.encoded(columns[next(iter(views.plans))])
-                for number, column in views.load(pictures, request.draws, request.allocate).items():
-                    columns[number] = column
-        return self._structure.rebuild(columns)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from dali_torch.batch.deferred import Transform
 from dali_torch.batch.op import Op
-from dali_torch.batch.per_sample import Transform
 from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.filters import Blur
@@ -27,7 +27,7 @@ _SMALL = 64 * 64
 class Form:
     """What a transform receives. Once an unknown transform has run, this is a guess that is checked on each sample."""
 
-    kind: SampleType
+    sample_type: SampleType
     channels: int
     size: Size | None  # If it is the same for all pictures.
     dtype: torch.dtype = torch.uint8
@@ -36,9 +36,8 @@ class Form:
         if op is None:
             return replace(self, size=None)
         if isinstance(op, Rescale):
-            return replace(
-                self, kind=SampleType.FLOAT if op.dtype.is_floating_point else SampleType.UINT8, dtype=op.dtype
-            )
+            sample_type = SampleType.FLOAT if op.dtype.is_floating_point else SampleType.UINT8
+            return replace(self, sample_type=sample_type, dtype=op.dtype)
         if isinstance(op, Frame):
             return replace(self, size=op.size_after(self.size))
         return replace(self, channels=op.channels) if isinstance(op, Grayscale) and op.channels else self
@@ -46,12 +45,18 @@ class Form:
 
 @dataclass(frozen=True)
 class Plan:
+    """Two plans are equal if they do the same. A step that we do not know counts only as equal to itself."""
+
     frame: Frame  # Rendered by the decoder.
-    each: tuple[Transform, ...]  # Run as they are, on one sample at a time, starting from a PIL image.
+    per_sample: tuple[Transform, ...] = field(compare=False)  # Run as they are, starting from a PIL image.
     form: Form  # Of what `ops` receive.
     ops: tuple[Op, ...]
-    rest: tuple[Transform, ...]  # What `ops` stand for. They run per sample where `form` turns out to be wrong.
-    summary: str
+    # What `ops` stand for. They run per sample where `form` turns out to be wrong.
+    batched: tuple[Transform, ...] = field(default=(), compare=False)
+    known: tuple[Op, ...] = ()  # What those of `per_sample` that we know stand for.
+    unknown: tuple[tuple[int, int], ...] = ()  # The place and `id` of each of the others.
+    ends_as_pil: bool = True  # Whether no step that we know makes a tensor.
+    summary: str = ""
 
 
 def _steps(transform: Any) -> list[Transform]:
@@ -64,7 +69,7 @@ def _steps(transform: Any) -> list[Transform]:
 
 
 def _op(step: Transform, form: Form) -> Op | None:
-    return op_for(step, form.kind, form.channels, form.dtype)
+    return op_for(step, form.sample_type, form.channels, form.dtype)
 
 
 def _blurs(op: Op | None) -> bool:
@@ -73,7 +78,7 @@ def _blurs(op: Op | None) -> bool:
 
 
 def _joined(ops: list[Op]) -> tuple[Op, ...]:
-    """Neighbouring frames become one, as do neighbouring tones."""
+    """Neighbouring frames become one, as do neighbouring rescales."""
     joined: list[Op] = []
     for op in ops:
         last = joined[-1] if joined else None
@@ -105,31 +110,36 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
 
     blur = next((number for number, op in enumerate(ops) if _blurs(op)), len(ops))
 
-    def needs_each(number: int) -> bool:
+    def needs_a_loop(number: int) -> bool:
         op, form = ops[number], forms[number]
         if isinstance(op, Frame) and not op.keeps_size and form.size is None:
             return True
         large = form.size is None or form.size[0] * form.size[1] > _SMALL
-        quicker = on_host and large and form.kind is SampleType.PIL and not isinstance(op, Rescale) and number < blur
+        quicker = (
+            on_host and large and form.sample_type is SampleType.PIL and not isinstance(op, Rescale) and number < blur
+        )
         return op is None or quicker
 
-    split = max((place + 1 for place, number in enumerate(others) if needs_each(number)), default=0)
-    each, rest = others[:split], others[split:]
-    form = forms[each[-1] + 1] if each else replace(forms[0], size=frame.size_after(size))
-    parts = {"decoder": fused, "per sample": each, "batched": rest}
+    split = max((place + 1 for place, number in enumerate(others) if needs_a_loop(number)), default=0)
+    per_sample, rest = others[:split], others[split:]
+    form = forms[per_sample[-1] + 1] if per_sample else replace(forms[0], size=frame.size_after(size))
+    parts = {"decoder": fused, "per sample": per_sample, "batched": rest}
     names = {part: ", ".join(_name(steps[number]) for number in numbers) for part, numbers in parts.items() if numbers}
     return Plan(
         frame,
-        tuple(steps[number] for number in each),
+        tuple(steps[number] for number in per_sample),
         form,
         _joined([op for number in rest if (op := ops[number]) is not None]),
         tuple(steps[number] for number in rest),
+        tuple(op for number in per_sample if (op := ops[number]) is not None),
+        tuple((number, id(steps[number])) for number in per_sample if ops[number] is None),
+        forms[-1].sample_type is SampleType.PIL,
         " | ".join(f"{part}: {text}" for part, text in names.items()) or "no transform",
     )
 
 
 def as_it_is(transform: Any, channels: int) -> Plan:
-    return Plan(Frame(), () if transform is None else (transform,), Form(SampleType.PIL, channels, None), (), (), "")
+    return Plan(Frame(), () if transform is None else (transform,), Form(SampleType.PIL, channels, None), ())
 
 
 def _name(step: Transform) -> str:

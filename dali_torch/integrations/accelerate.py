@@ -2,28 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from dali_torch.loader.epochs import Info
+from dali_torch.integrations.frames import UnknownInternals, callers, module_of
+from dali_torch.loader.loader import Batches
 
-_REBUILDS = {
-    "skip_first_batches": "To resume, use the loader's state_dict and load_state_dict, which also read nothing twice.",
-    "prepare_data_loader": "Leave the loader out of prepare, and shard other datasets with a DistributedSampler.",
-}
+_LOADERS = "accelerate.data_loader"
+_SHARDERS = ("DataLoaderDispatcher", "IterableDatasetShard")
 
 
-def refuse_rebuild(caller: FrameType) -> None:
-    name = caller.f_code.co_name
-    if name in _REBUILDS and caller.f_globals.get("__name__") == "accelerate.data_loader":
+def deals_samples() -> bool:
+    """Whether Accelerate is reading one of our datasets, to deal the samples to ranks itself."""
+    frames = [frame for frame in callers() if module_of(frame) == _LOADERS]
+    if frames and not all(name in frames[0].f_globals for name in _SHARDERS):
+        raise UnknownInternals("accelerate", "it shards iterable datasets with other classes")
+    return any(type(frame.f_locals.get("self")).__name__ in _SHARDERS for frame in frames)
+
+
+def refuse_rebuild() -> None:
+    """For `loader.dataset`, which Accelerate's loader module reads only to build another loader."""
+    caller = next(callers(), None)
+    if caller and module_of(caller) == _LOADERS:
+        name = caller.f_code.co_name
+        advice = "Leave the loader out of prepare, and shard other datasets with a DistributedSampler."
+        if name == "skip_first_batches":
+            advice = "To resume, use the loader's state_dict and load_state_dict, which also read nothing twice."
         raise TypeError(
             f"Accelerate's {name} would replace this loader with a plain one, and lose its order, batch_transform or"
-            f" memory_format. {_REBUILDS[name]}"
+            f" memory_format. {advice}"
+        )
+
+
+def preparing() -> Any:
+    """The `Accelerator` that is asking whether a loader has been prepared, if one is."""
+    caller = next(callers(), None)
+    if caller is None or not module_of(caller).startswith("accelerate."):
+        return None
+    if not hasattr(accelerator := caller.f_locals.get("self"), "gather_for_metrics"):
+        raise UnknownInternals("accelerate", "loaders are not prepared by the Accelerator")
+    return accelerator
+
+
+def refuse_unsharded(sampler: Any) -> None:
+    if type(sampler) in (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+        raise ValueError(
+            "This sampler gives each rank a whole epoch, and Accelerate does not shard it over a dali_torch dataset."
+            " Use shuffle=, a Mix with weights or a sampler that shards, or world_size=1 if each rank is to see all."
         )
 
 
@@ -36,15 +66,17 @@ class _Progress:
     valid: torch.Tensor | None = None
 
 
-def reported(batches: Iterator[tuple[Any, Info]], is_last: Callable[[], bool]) -> Iterator[Any]:
+def reported(batches: Batches) -> Iterator[Any]:
     """Accelerate steps the optimizer at an epoch's last batch, even while it accumulates gradients."""
     from accelerate.state import GradientState
 
     state, progress = GradientState(), _Progress()
+    if not all(hasattr(state, name) for name in ("_add_dataloader", "_remove_dataloader", "active_dataloader")):
+        raise UnknownInternals("accelerate", "its GradientState follows loaders differently")
     state._add_dataloader(progress)
     try:
         for batch, info in batches:
-            progress.end_of_dataloader, progress.valid = is_last(), info.valid
+            progress.end_of_dataloader, progress.valid = batches.complete, info.valid
             yield batch
     finally:
         state._remove_dataloader(progress)

@@ -10,9 +10,18 @@ from typing import Any
 
 from dali_torch.batch.features import Ragged
 from dali_torch.integrations.dataloader import DataLoader
+from dali_torch.integrations.lightning import EpochSampler
 
 
 class LastBatchPolicy(enum.Enum):
+    """What DALI's iterators do at the end of an epoch: pad with repeats, leave samples out, or give a short batch.
+
+    Example:
+        >>> loader = dt.DataLoader(dt.TFRecordDataset("train.tfrecord", features=dt.Int64("label")), 5)
+        >>> [len(dt.DALIGenericIterator(loader, ["label"], last_batch_policy=dt.LastBatchPolicy.DROP))]
+        [2]
+    """
+
     FILL = 0
     DROP = 1
     PARTIAL = 2
@@ -22,19 +31,22 @@ _LAST_BATCH = {"FILL": "pad", "DROP": "drop", "PARTIAL": "split"}
 
 
 def _apply(policy: LastBatchPolicy | None, loader: DataLoader) -> None:
-    """With no policy, a loader that has made a choice keeps it, and any other fills, as in DALI."""
-    free = loader._deals and loader._last_batch == "split"
     if policy is None:
-        wanted = "pad" if free else loader._last_batch
-    elif (wanted := _LAST_BATCH.get(getattr(policy, "name", ""), "")) == "":  # By name, so DALI's own enum serves.
+        return
+    if not (wanted := _LAST_BATCH.get(getattr(policy, "name", ""))):  # By name, so DALI's own enum serves.
         raise ValueError(f"last_batch_policy must be a LastBatchPolicy, not {policy!r}.")
-    if free:
+    if _deals(loader) and loader.last_batch == "split" and not loader.drop_last:
         loader.last_batch = wanted
-    elif wanted != loader._last_batch:
+    elif wanted != (settled := "drop" if loader.drop_last else loader.last_batch):
         raise ValueError(
             f"{policy} needs last_batch={wanted!r}, but a loader's drop_last, last_batch, sampler or dataset has"
-            f" settled on {loader._last_batch!r}. Leave last_batch_policy out."
+            f" settled on {settled!r}. Leave last_batch_policy out."
         )
+
+
+def _deals(loader: DataLoader) -> bool:
+    """Whether order and sharding are the loader's own."""
+    return isinstance(loader.sampler, EpochSampler)
 
 
 def _is_strings(batch: Sequence[Any]) -> bool:
@@ -58,8 +70,23 @@ def _named(batch: Any, names: Sequence[str]) -> dict[str, Any]:
 class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
     """Each step is a list with one dict for each loader, keyed by `output_map`.
 
-    `last_batch_policy` sets the loaders' `last_batch`. `reader_name`, `dynamic_shape`, `last_batch_padded` and
-    `prepare_first_batch` have no effect: a loader has one reader, knows its size, and starts at the first step.
+    Args:
+        pipelines: A `DataLoader`, or one for each device.
+        output_map: A name for each output of a batch.
+        size: The samples of an epoch. If given, it must agree with the loaders.
+        reader_name: Has no effect, since a loader has one reader and knows its size.
+        auto_reset: Whether the next epoch begins without a call of `reset`.
+        fill_last_batch: DALI's older way to choose `FILL` or `PARTIAL`.
+        dynamic_shape: Has no effect.
+        last_batch_padded: Has no effect.
+        last_batch_policy: Sets the loaders' `last_batch`. Without it they keep their own.
+        prepare_first_batch: Has no effect.
+
+    Example:
+        >>> data = dt.TFRecordDataset("train.tfrecord", features=(dt.Int64("label"), dt.Float32("weight")))
+        >>> (batch,) = next(dt.DALIGenericIterator(dt.DataLoader(data, 3), ["label", "weight"]))
+        >>> batch["label"]
+        tensor([0, 1, 2])
     """
 
     def __init__(
@@ -87,11 +114,11 @@ class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
         self.output_map, self._auto_reset = list(output_map), auto_reset in (True, "yes")
         self._agreed("epoch_size()", [loader.epoch_size() for loader in self.loaders])
         self.batch_size = self._agreed("batch_size", [loader.batch_size for loader in self.loaders])
-        self._agreed("world_size", [loader._placement()[1] for loader in self.loaders])
+        self._agreed("world_size", [loader.placement()[1] for loader in self.loaders])
         for loader in self.loaders:
             _apply(last_batch_policy, loader)
         steps = self._agreed("the number of steps", [len(loader) for loader in self.loaders])
-        self._size, self._drops = int(size), self.loaders[0]._last_batch == "drop"
+        self._size, self._drops = int(size), self.loaders[0].drop_last or self.loaders[0].last_batch == "drop"
         whole, rest = divmod(self._size, len(self.loaders) * (self.batch_size or 1))
         if self._size >= 0 and whole + (rest > 0 and not self._drops) != steps:
             raise ValueError(
@@ -116,9 +143,9 @@ class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
         if self._size >= 0:
             return self._size
         loader = self.loaders[0]
-        if not loader._deals:
+        if not _deals(loader):
             return len(loader.sampler)  # type: ignore[arg-type]
-        whole, rest = divmod(loader.epoch_size(), loader._placement()[1])
+        whole, rest = divmod(loader.epoch_size(), loader.placement()[1])
         return whole + (rest > 0 and not self._drops)
 
     def __len__(self) -> int:
@@ -145,13 +172,13 @@ class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
     next = __next__
 
     def _at_end(self) -> bool:
-        return self._ended or self._steps >= len(self) or (self._steps > 0 and self.loaders[0]._all_delivered())
+        return (
+            self._ended or self._steps >= len(self) or any(getattr(each, "complete", False) for each in self._batches)
+        )
 
     def reset(self) -> None:
         """Begin the next epoch. As in DALI, this is ignored inside an epoch."""
         if self._at_end():
-            for batches in self._batches:
-                next(batches, None)  # A loader with several ranks takes an unfinished epoch of one step for a peek.
             self._batches, self._steps, self._ended = [], 0, False
         elif self._steps:
             warnings.warn("reset() is ignored, because the epoch has not ended.", stacklevel=2)
@@ -172,7 +199,30 @@ class DALIGenericIterator(Iterator[list[dict[str, Any]]]):
 
 
 class DALIClassificationIterator(DALIGenericIterator):
-    """`DALIGenericIterator` with the outputs "data" and "label"."""
+    """`DALIGenericIterator` with the outputs "data" and "label".
 
-    def __init__(self, pipelines: DataLoader | Sequence[DataLoader], *args: Any, **options: Any) -> None:
-        super().__init__(pipelines, ["data", "label"], *args, **options)
+    Args:
+        pipelines, size, reader_name, auto_reset, fill_last_batch, dynamic_shape, last_batch_padded, last_batch_policy,
+            prepare_first_batch: As for `DALIGenericIterator`.
+
+    Example:
+        >>> loader = dt.DataLoader(dt.ImageFolder("pictures", T.CenterCrop(16)), 4)
+        >>> (batch,) = next(dt.DALIClassificationIterator(loader))
+        >>> batch["data"].shape, batch["label"].shape
+        (torch.Size([4, 3, 16, 16]), torch.Size([4]))
+    """
+
+    def __init__(
+        self,
+        pipelines: DataLoader | Sequence[DataLoader],
+        size: int = -1,
+        reader_name: str | None = None,
+        auto_reset: bool | str | None = False,
+        fill_last_batch: bool | None = None,
+        dynamic_shape: bool | None = False,
+        last_batch_padded: bool = False,
+        last_batch_policy: LastBatchPolicy | None = None,
+        prepare_first_batch: bool = True,
+    ) -> None:
+        chosen = size, reader_name, auto_reset, fill_last_batch
+        super().__init__(pipelines, ["data", "label"], *chosen, last_batch_policy=last_batch_policy)

@@ -1,36 +1,30 @@
-"""The DataLoader."""
+"""The public DataLoader: torch's class and attributes, in front of our own loader or of torch's."""
 
 from __future__ import annotations
 
 import operator
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
 from dali_torch.batch.deferred import Target
-from dali_torch.datasets.base import Dataset, draw_seed
-from dali_torch.integrations import accelerate
-from dali_torch.loader.delivery import Delivered, Delivery
-from dali_torch.loader.epochs import Batches, Feed, Info, Layout
-from dali_torch.loader.prefetch import Settings
-from dali_torch.loader.samplers import EpochSampler, Sampled, ignores_ranks, sample_count
+from dali_torch.integrations import accelerate, lightning, torch_internals
+from dali_torch.integrations.foreign import ForeignBatches, ForeignLoader
+from dali_torch.integrations.frames import in_for_loop
+from dali_torch.integrations.lightning import EpochSampler, MapStyle
+from dali_torch.loader.delivery import Delivery, Info
+from dali_torch.loader.epochs import Dealing
+from dali_torch.loader.loader import Batches, Loader, PassOptions
+from dali_torch.loader.prefetch import EngineOptions
+from dali_torch.loader.samplers import innermost
 from dali_torch.loader.transfer import Transfer
-from dali_torch.order.cursor import Cursor, Place
 from dali_torch.order.ranks import core_share, get_device, placement
-from dali_torch.order.sampling import LAST_BATCH, Deal, Epoch
-from dali_torch.order.state import VERSION, State
-from dali_torch.sources.map_style import Custom
-from dali_torch.sources.subset import as_ours
-
-_UNSHARDED = (
-    "This sampler gives each rank a whole epoch, and frameworks do not shard it over a dali_torch dataset. Use"
-    " shuffle=, a Mix with weights or a sampler that shards, or pass world_size=1 if each rank is meant to see all."
-)
+from dali_torch.order.sampling import LAST_BATCH
+from dali_torch.sources.readable import Readable, common, members
+from dali_torch.storage.readahead import budget
 
 
 @dataclass(frozen=True)
@@ -41,15 +35,41 @@ class _Unbatched:
         return self.convert(samples[0])
 
 
+class _CoreShare(int):
+    """A `num_workers` that the user has left to us."""
+
+
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """torch's DataLoader, with all its arguments. Over our datasets it gives this rank's share of each epoch.
+    """torch's DataLoader. Over our datasets it gives this rank's share of each epoch, on the device.
 
-    `device` is where batches arrive: None for the CPU, or anything that `get_device` takes. `num_workers=None` uses
-    this rank's share of the cores. `seed`, `rank` and `world_size` override the dataset's. `last_batch` is "split",
-    "drop", "pad" or "uneven". `batch_transform` is called with each whole batch, on the device. `memory_format`
-    applies to 4-D tensors. `decode="device"` decodes JPEGs on the device.
+    Other people's datasets go through torch's own machinery, and are never sharded. See `from_dataset` for those.
 
-    Other people's datasets go through torch's own machinery, and are never sharded.
+    Args:
+        dataset: One of our datasets, a `Subset` or `ConcatDataset` of them, or any other.
+        batch_size, sampler, batch_sampler, collate_fn, pin_memory, drop_last, timeout, worker_init_fn,
+            multiprocessing_context, generator, pin_memory_device: As in torch.
+        shuffle: By default the dataset's.
+        num_workers: By default this rank's share of the cores. 0 works in the caller's thread.
+        prefetch_factor: Batches in flight for the whole loader, and not for each worker.
+        persistent_workers: By default workers outlive a pass only if they run no code of yours.
+        in_order: Has no effect on our datasets, whose batches always come in order.
+        device: Where batches arrive: None for the CPU, or anything that `get_device` takes.
+        seed: Decides order and augmentations. By default the dataset's.
+        rank, world_size: By default the dataset's, else the process group's, else torchrun's.
+        last_batch: How an epoch ends: "split" gives each sample once, and each rank as many steps. The others are
+            "drop", "pad" and "uneven".
+        batch_transform: Called with each whole batch, on the device.
+        memory_format: `torch.channels_last` applies to every 4-D tensor.
+        decode: "device" decodes JPEGs on the GPU.
+
+    Example:
+        >>> data = dt.ImageFolder("pictures", T.Compose([T.RandomResizedCrop(16), T.ToTensor()]))
+        >>> loader = dt.DataLoader(data, batch_size=8, shuffle=True, device="auto")
+        >>> for epoch in range(2):
+        ...     loader.set_epoch(epoch)
+        ...     print([len(labels) for images, labels in loader])
+        [8, 4]
+        [8, 4]
     """
 
     def __init__(
@@ -87,48 +107,42 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             raise ValueError(f"decode must be 'host' or 'device', not {decode!r}.")
         if memory_format not in (None, torch.contiguous_format, torch.channels_last):
             raise ValueError(f"memory_format must be torch.channels_last or contiguous_format, not {memory_format!r}.")
-        if isinstance(shuffle, Sampled):
-            sampler, batch_sampler, shuffle = shuffle.sampler, shuffle.batch_sampler, None
-            batch_size = batch_size if batch_sampler is None else 1
-        elif isinstance(own := getattr(batch_sampler, "sampler", sampler), EpochSampler):
-            # A framework is rebuilding a loader from the parts of another, which dealt its own epochs.
+        dataset = dataset.unwrapped if isinstance(dataset, MapStyle) else dataset
+        if isinstance(own := getattr(batch_sampler, "sampler", sampler), EpochSampler):
+            # A framework is building a loader from the parts of another, which dealt its own epochs.
             batch_size = getattr(batch_sampler, "batch_size", batch_size)
             shuffle, sampler, batch_sampler = own.shuffle, None, None
-        ours, self._cursor = as_ours(dataset), Cursor()
-        if ours is None and isinstance(dataset, Dataset) and type(dataset).__iter__ is Dataset.__iter__:
-            ours = Custom(dataset)
-        self._sampled = sampler is not None or batch_sampler is not None
-        if (ours is None or self._sampled) and last_batch in ("pad", "uneven"):
+        ours, sampled = members(dataset), sampler is not None or batch_sampler is not None
+        if (not ours or sampled) and last_batch in ("pad", "uneven"):
             raise ValueError(f"last_batch={last_batch!r} needs a dali_torch dataset, and no sampler.")
-        if ours is None and (rank is not None or world_size is not None or decode != "host"):
-            raise ValueError("rank, world_size and decode need a dali_torch dataset. Shard others with a sampler.")
-        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        if not ours and (rank is not None or world_size is not None or decode != "host"):
+            raise ValueError(
+                "rank, world_size and decode need one of our datasets. dt.from_dataset makes one of yours."
+            )
+        # Lightning builds a loader again from the attributes that are named like its arguments.
         self.device, self.decode, self.batch_transform = device, decode, batch_transform
         self.memory_format, self.last_batch = memory_format, last_batch
-        self.seed, self.rank, self.world_size = seed, rank, world_size
-        self.shuffle: Any = shuffle
-        self._accelerated = False
-        self._seed = None if seed is None else operator.index(seed)
+        self.seed, self.rank, self.world_size = seed if seed is None else operator.index(seed), rank, world_size
+        self.shuffle, self._source, self._accelerated = shuffle, dataset, False
         self._transfer: Transfer | None = None
-        self._feed: Feed | None = None
+        self._loader = Loader(dataset) if ours else ForeignLoader()
 
-        if ours is None:
+        if isinstance(self._loader, ForeignLoader):
             generator = torch.Generator().manual_seed(seed) if seed is not None and generator is None else generator
             # torch's pinning thread overlaps with training. Without workers there is none.
             pin_memory = pin_memory or bool(num_workers and self._device().type == "cuda")
-        elif self._sampled:
-            self.shuffle = Sampled(sampler, batch_sampler)
-        else:
-            self.shuffle = ours.shuffle if shuffle is None else shuffle
-            sampler, shuffle = EpochSampler(self._cursor, self.shuffle), None
-        # A map-style stand-in gets torch's checks of the arguments, without its ban on samplers for iterable datasets.
+        elif not sampled:
+            self.shuffle = common(ours, "shuffle", "DataLoader") if shuffle is None else shuffle
+            sampler, shuffle = EpochSampler(self._loader.epochs, self.shuffle), None
+        # The stand-in gets torch's checks of the arguments, without its ban on samplers for iterable datasets.
+        stand_in = MapStyle(dataset)
         super().__init__(
-            dataset if ours is None else range(len(ours)),  # type: ignore[arg-type]
+            stand_in if ours else dataset,  # type: ignore[arg-type]
             batch_size,
             shuffle,
             sampler,
             batch_sampler,
-            (num_workers or 0) if ours is None else 1 if num_workers is None else min(num_workers, 1),
+            (num_workers or 0) if not ours else 1 if num_workers is None else min(num_workers, 1),
             collate_fn,
             pin_memory,
             drop_last or last_batch == "drop",
@@ -141,116 +155,92 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if ours is not None:
-            object.__setattr__(self, "dataset", dataset)
-            if "__pl_saved_kwargs" in vars(self):  # Lightning has noted the stand-in, to rebuild this loader from.
-                vars(self)["__dataset"] = dataset if self._sampled else ours
-                vars(self)["__pl_saved_kwargs"].update({"shuffle": self.shuffle} if self._sampled else {})
-            self.num_workers = core_share() if num_workers is None else num_workers
-            collate = None if self.collate_fn is default_collate else self.collate_fn
-            settings = Settings(
-                self.batch_size or getattr(batch_sampler, "batch_size", None) or (1 if batch_sampler is None else None),
-                num_workers,
-                self.prefetch_factor or 0,
-                timeout,
-                self.multiprocessing_context,
-                worker_init_fn,
-                _Unbatched(self.collate_fn) if self.batch_sampler is None else collate,
-            )
-            self._feed = Feed(ours, self._cursor, settings, persistent_workers)
+        if ours:
+            # Past torch's and Lightning's `__setattr__`. None stays None, so that a rebuilt loader has it too.
+            vars(self).update(persistent_workers=persistent_workers)
+            vars(self).update(num_workers=_CoreShare(core_share()) if num_workers is None else num_workers)
+            if sampled and isinstance(dataset, IterableDataset):
+                lightning.keep_sampler(self, stand_in)
+            else:
+                vars(self).update(dataset=dataset)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._feed and self._accelerated:
-            return Batches(accelerate.reported(self.with_info(), self._all_delivered))  # type: ignore[arg-type]
-        if self._feed:
-            return self._epoch(self._feed, with_info=False)
-        batches = super().__iter__()
-        if self.device is None and self.batch_transform is None and self.memory_format is None:
-            return batches
-        # Drawing a seed would change torch's batches.
-        seed = int(batches._base_seed) if self._seed is None else self._seed
-        return Delivered(batches, self._delivery(), self._cursor, seed, self._placement()[0])
+        if isinstance(self._loader, ForeignLoader):
+            untouched = self.device is None and self.batch_transform is None and self.memory_format is None
+            delivery, rank = (None, 0) if untouched else (self._delivery(), self.placement()[0])
+            return ForeignBatches(super().__iter__(), delivery, self._loader.cursor, self.seed, rank)
+        batches = Batches(self._loader.steps(self._options, with_info=self._accelerated))
+        return accelerate.reported(batches) if self._accelerated else batches
 
     def with_info(self) -> Iterator[tuple[Any, Info]]:
-        """Iterate as usual, and get `(batch, info)`."""
-        if not self._feed:
-            raise TypeError("with_info needs a dali_torch dataset: torch does not say which samples it loads.")
-        return self._epoch(self._feed, with_info=True)
+        """Iterate as usual, and get `(batch, info)`.
+
+        `info.ids` numbers the samples in their dataset, and `info.valid` is False for padding and substitutes.
+        """
+        return Batches(self._ours("with_info").steps(self._options, with_info=True))
 
     def __len__(self) -> int:
         """The steps of a whole epoch on this rank."""
-        if not self._feed or self._sampled:
+        if not isinstance(self.sampler, EpochSampler):
             return super().__len__()
-        return Deal(self.epoch_size(), 0, self.batch_size or 1, *self._placement(), self._last_batch).steps
+        return self._dealing().deal(self.epoch_size()).steps
 
     def epoch_size(self) -> int:
         """The samples of an epoch, over all ranks."""
-        return len(self.dataset)  # type: ignore[arg-type]
+        return len(self._source)
+
+    def placement(self) -> tuple[int, int]:
+        """This loader's rank and world size."""
+        return placement(self._setting("rank"), self._setting("world_size"))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. Without this call, epochs count up by themselves."""
-        if isinstance(self.sampler, EpochSampler):
-            self.sampler.restored(0)
-        self._cursor.set_epoch(operator.index(epoch))
-        listeners: list[Any] = [
-            self.sampler,
-            self.batch_sampler,
-            getattr(self.batch_sampler, "sampler", None),
-            self.dataset,
-        ]
+        """Choose the next pass's epoch. On several ranks, this is what deals the samples anew.
+
+        Args:
+            epoch: Its number. Calling this again with the same number gives the same batches again.
+        """
+        listeners: list[Any] = [self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)]
+        if not isinstance(self._source, Readable) or self._source._listens():
+            listeners.append(self._source)
         for listener in {id(each): each for each in listeners if hasattr(each, "set_epoch")}.values():
-            listener.set_epoch(epoch)
+            listener.restored(0) if isinstance(listener, EpochSampler) else listener.set_epoch(epoch)
+        own = self._loader.cursor if isinstance(self._loader, ForeignLoader) else self._loader.epochs
+        own.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the run is, as a small JSON-able dict that is equal on all ranks. It counts delivered samples.
+        """Where the training loop is, as a small JSON-able dict. Any rank's resumes all ranks.
 
         For other people's datasets it holds the epoch alone.
         """
-        place = self._cursor.delivered()
-        if not self._feed:
-            return {"version": VERSION, "epoch": place.epoch}
-        if self._sampled and self._all_delivered():  # Frameworks announce the next epoch to the sampler, not to us.
-            place = Place(place.epoch + 1)
-        epoch = Epoch(
-            self._chosen_seed(self._feed), place.epoch, bool(self.shuffle), place.lanes if place.position else None
-        )
-        return {**State(epoch, place.position).to_dict(self._feed.dataset), "sampler_ranks": self._sampler_ranks()}
+        if isinstance(self._loader, ForeignLoader):
+            return self._loader.state_dict()
+        return self._loader.epochs.state_dict(self._dealing())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state, on any world size, batch size and worker count."""
-        if not self._feed:
-            if state.get("position"):
-                raise ValueError("This state is from inside an epoch of a dali_torch dataset, and this is not one.")
-            return self._cursor.move(Place(operator.index(state["epoch"])))
-        restored = State.from_dict(state, self._feed.dataset, bool(self.shuffle))
-        if restored.position and state.get("sampler_ranks") != self._sampler_ranks():
-            raise ValueError(
-                "A sampler decides what each rank gets, so an epoch that was begun with one must be ended with it, on"
-                " as many ranks. Resume from the end of an epoch, or use shuffle=True and no sampler throughout."
-            )
-        self._seed = restored.epoch.seed
-        self._cursor.move(Place(restored.epoch.number, restored.position, restored.epoch.lanes))
+        """Continue from a state, on any world size, batch size and worker count.
+
+        Args:
+            state: What `state_dict` gave.
+        """
+        if isinstance(self._loader, ForeignLoader):
+            return self._loader.load_state_dict(state)
+        self._loader.epochs.load_state_dict(state, self._dealing())
         if isinstance(self.sampler, EpochSampler):
-            self.sampler.restored(restored.epoch.number)
+            self.sampler.restored(int(state["epoch"]))
 
     def stats(self) -> dict[str, Any]:
         """Totals since the loader was made.
 
         Of the "seconds", `wait` and `deliver` are the caller's. The other stages are summed over the workers.
         """
-        if not self._feed:
-            raise TypeError("stats needs a dali_torch dataset: torch does not say where its time goes.")
-        counts = {name: self._feed.counts[name] for name in ("batches", "samples", "replaced")}
-        seconds = {name: value for name, value in self._feed.counts.items() if name not in counts}
-        return {**counts, "seconds": seconds, "workers": self._feed.workers}
+        loader = self._ours("stats")
+        counts = {name: loader.counts[name] for name in ("batches", "samples", "replaced")}
+        seconds = {name: value for name, value in loader.counts.items() if name not in counts}
+        return {**counts, "seconds": seconds, "workers": loader.workers}
 
     def close(self) -> None:
         """End the workers and free their memory. Iterating again starts new ones."""
-        if self._feed:
-            self._feed.close()
-        elif self._iterator is not None:
-            self._iterator._shutdown_workers()  # type: ignore[attr-defined]
-            self._iterator = None
+        self._loader.close() if isinstance(self._loader, Loader) else torch_internals.end_workers(self)
 
     def __enter__(self) -> DataLoader:
         return self
@@ -262,16 +252,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return {**self.__dict__, "_transfer": None}
 
     def __repr__(self) -> str:
-        dataset = self._feed.dataset if self._feed else self.dataset
-        plans = self._feed.dataset.reader(self._target()).summary if self._feed else ""
-        head = f"DataLoader({dataset!r}, batch_size={self.batch_size}, device={self._device()})"
-        return "\n  ".join([head, *plans.splitlines()])
+        plans = self._loader.maker(self._options()).summary() if isinstance(self._loader, Loader) else []
+        name = repr(self._source)
+        if type(self._source).__repr__ is object.__repr__ and plans:
+            name = f"{self.epoch_size()} samples of {' and '.join(map(repr, members(self._source)))}"
+        return "\n  ".join([f"DataLoader({name}, batch_size={self.batch_size}, device={self._device()})", *plans])
 
     @property
     def dataset(self) -> Any:
-        if self._feed or self.batch_transform is not None or self.memory_format is not None:
-            accelerate.refuse_rebuild(sys._getframe(1))
-        return vars(self)["dataset"]
+        if isinstance(self._loader, Loader) or self.batch_transform is not None or self.memory_format is not None:
+            accelerate.refuse_rebuild()
+        return vars(self)["dataset"] if lightning.is_asking() else self._source
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
@@ -280,73 +271,64 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate asks this of a loader that it is to prepare, and would otherwise shard it a second time."""
-        caller = sys._getframe(1)
-        if self._feed and caller.f_code.co_name == "prepare_data_loader":
-            if ignores_ranks(self._batches()) and self._placement()[1] > 1:
-                raise ValueError(_UNSHARDED)
-            accelerator = caller.f_locals["self"]
+        if isinstance(self._loader, Loader) and (accelerator := accelerate.preparing()):
+            if self.placement()[1] > 1:
+                accelerate.refuse_unsharded(innermost(self._dealing().batches))
             accelerate.adopt(accelerator)
             self._accelerated, self.use_stateful_dataloader = True, accelerator.use_stateful_dataloader
             if self.device is None and accelerator.device_placement:
                 self.device = accelerator.device
-        return self._feed is not None
+        return isinstance(self._loader, Loader)
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         """Accelerate marks all that it has prepared."""
 
-    @property
-    def _deals(self) -> bool:
-        """Whether order and sharding are ours."""
-        return self._feed is not None and not self._sampled
+    def _ours(self, method: str) -> Loader:
+        if isinstance(self._loader, ForeignLoader):
+            raise TypeError(f"{method} needs one of our datasets. dt.from_dataset makes one of yours.")
+        return self._loader
 
-    @property
-    def _last_batch(self) -> str:
-        return "drop" if self.drop_last else self.last_batch
-
-    def _batches(self) -> Any:
-        """The user's sampler, as a batch sampler."""
-        if not self._sampled:
-            return None
-        return BatchSampler(self.sampler, 1, False) if self.batch_sampler is None else self.batch_sampler
-
-    def _all_delivered(self) -> bool:
-        """Whether the epoch's last batch has been delivered, though its iterator has not yet ended."""
-        total = self.epoch_size() if self._deals else sample_count(self._batches())
-        return total is not None and self._cursor.delivered().position >= total > 0
+    def _setting(self, name: str) -> Any:
+        own = getattr(self, name)
+        return common(ours, name, "DataLoader") if own is None and (ours := members(self._source)) else own
 
     def _device(self) -> torch.device:
         return torch.device("cpu") if self.device is None else get_device(self.device)
-
-    def _target(self) -> Target:
-        return Target(self._device(), self.memory_format is torch.channels_last, self.decode)
 
     def _delivery(self) -> Delivery:
         if self._transfer is None or self._transfer.device != self._device():
             self._transfer = Transfer(self._device(), pin=self.pin_memory)
         return Delivery(self._transfer, self.batch_transform, self.memory_format)
 
-    def _placement(self) -> tuple[int, int]:
-        dataset = self._feed.dataset if self._feed else self
-        rank = dataset.rank if self.rank is None else self.rank
-        return placement(rank, dataset.world_size if self.world_size is None else self.world_size)
+    def _dealing(self) -> Dealing:
+        batches: Any = BatchSampler(self.sampler, 1, False) if self.batch_sampler is None else self.batch_sampler
+        given = self._setting("rank"), self._setting("world_size")
+        return Dealing(
+            self._setting("seed"),
+            self.generator,
+            bool(self.shuffle),
+            getattr(batches, "batch_size", None) or 1,
+            "drop" if getattr(batches, "drop_last", False) else self.last_batch,
+            *placement(*given),
+            detected=given == (None, None),
+            memory=budget(),
+            batches=None if isinstance(self.sampler, EpochSampler) else batches,
+        )
 
-    def _sampler_ranks(self) -> int | None:
-        return self._placement()[1] if self._sampled else None
-
-    def _chosen_seed(self, feed: Feed) -> int:
-        if self._seed is None:
-            self._seed = feed.dataset.seed
-        if self._seed is None:  # Scripts often seed each rank differently, so ranks cannot draw a common seed.
-            self._seed = 0 if self._placement()[1] > 1 else draw_seed(self.generator)
-        return self._seed
-
-    def _epoch(self, feed: Feed, with_info: bool) -> Iterator[Any]:
-        def layout() -> Layout:
-            batches = self._batches()
-            if ignores_ranks(batches) and self._placement()[1] > 1:
-                warnings.warn(_UNSHARDED, stacklevel=2)
-            dealing = bool(self.shuffle), self.batch_size or 1, self._last_batch
-            return Layout(self._chosen_seed(feed), *dealing, *self._placement(), batches)
-
-        return Batches(feed.epoch(layout, self._target(), self._delivery(), with_info))
+    def _options(self) -> PassOptions:
+        collate = None if self.collate_fn is default_collate else self.collate_fn
+        engine = EngineOptions(
+            budget(),
+            None if isinstance(self.num_workers, _CoreShare) else self.num_workers,
+            self.prefetch_factor or 2,
+            self.timeout,
+            self.multiprocessing_context,
+            None if lightning.only_seeds(self.worker_init_fn) else self.worker_init_fn,
+            _Unbatched(self.collate_fn) if self.batch_sampler is None else collate,
+        )
+        target = Target(self._device(), self.memory_format is torch.channels_last, self.decode)
+        looped, introduce = in_for_loop(), torch_internals.introduce_worker
+        return PassOptions(
+            self._dealing(), engine, target, self._delivery(), self.persistent_workers, looped, introduce
+        )

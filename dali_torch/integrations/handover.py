@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from dali_torch.batch.per_sample import private
+from dali_torch.batch.memory import private
+from dali_torch.integrations.torch_internals import default_collate_fn_map, shared_storage
 
 # torch passes each tensor between processes as a file descriptor, over a new connection. Small ones are best copied.
 _SMALL_BYTES = 1 << 19
@@ -56,4 +56,4 @@ def shared(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last:
     size = rows * math.prod(shape) * dtype.itemsize
     if size <= _SMALL_BYTES or channels_last:
         return private(rows, shape, dtype, channels_last)
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size)).view(rows, *shape)
+    return torch.empty(0, dtype=dtype).set_(shared_storage(size)).view(rows, *shape)

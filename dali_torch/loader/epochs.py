@@ -1,176 +1,164 @@
-"""Epochs of one of our datasets: the schedule that the cursor calls for, run by an engine that outlives it."""
+"""The passes of one loader over one of our datasets: how each is dealt, and the state that resumes it."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+import operator
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
+import xxhash
 
-from dali_torch.batch.deferred import Target, finish
-from dali_torch.batch.op import upload
-from dali_torch.datasets.base import Dataset, snapshot
-from dali_torch.loader.delivery import Delivery
-from dali_torch.loader.prefetch import Engine, Settings, Steps
-from dali_torch.loader.samplers import legs
-from dali_torch.order.cursor import Cursor, Place
+from dali_torch.loader.samplers import innermost, sampler_schedules
+from dali_torch.order.cursor import Cursor, Pass
+from dali_torch.order.draws import draw_seed
+from dali_torch.order.peers import Notes, announce, require_company
 from dali_torch.order.sampling import Deal, Epoch
-from dali_torch.order.schedule import Dealt, Schedule
-from dali_torch.sources.reader import Replacements
-from dali_torch.storage.readahead import budget
+from dali_torch.order.schedule import RankSchedule, Schedule
+from dali_torch.order.state import State
+from dali_torch.sources.readable import Readable, counters, reader_of
+from dali_torch.sources.reader import Reader
 
 
 @dataclass(frozen=True)
-class Info:
-    """`ids` numbers the samples of a batch in their dataset. `valid` is False for padding and for substitutes."""
+class Dealing:
+    """Who gets which samples. `batches`, a user's batch sampler, decides that if there is one."""
 
-    ids: torch.Tensor
-    valid: torch.Tensor
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How epochs are ordered and dealt: by `batches`, a user's batch sampler, if there is one."""
-
-    seed: int
+    seed: int | None
+    generator: torch.Generator | None
     shuffle: bool
     batch_size: int
     last_batch: str
     rank: int
     world_size: int
-    batches: Iterable[Any] | None
+    detected: bool  # Whether the ranks were found in the environment, and not given by the user.
+    memory: int  # For read-ahead.
+    batches: Iterable[Any] | None = None
 
-    def dealt(self, dataset: Dataset, place: Place) -> Dealt:
-        deal = Deal(len(dataset), place.position, self.batch_size, self.rank, self.world_size, self.last_batch)
-        return Dealt(dataset, Epoch(self.seed, place.epoch, self.shuffle, place.lanes), deal)
+    def deal(self, size: int, start: int = 0) -> Deal:
+        return Deal(size, start, self.batch_size, self.rank, self.world_size, self.last_batch)
+
+    def template(self, reader: Reader) -> Epoch:
+        lanes = None if self.batches is not None else reader.lanes(self.shuffle, self.world_size, self.memory)
+        return Epoch(0, 0, self.shuffle, lanes)
+
+    def seed_cursor(self, cursor: Cursor, drawn: int | None = None) -> None:
+        """Scripts often seed each rank differently, so on several ranks a drawn seed must not split the data."""
+        if cursor.seed is None and self.seed is not None:
+            cursor.seed = operator.index(self.seed)
+        elif cursor.seed is None:
+            drawn = draw_seed(self.generator) if drawn is None else drawn
+            cursor.seed, cursor.own_seed = (drawn, 0) if self.world_size == 1 else (0, drawn)
+
+    def agreement(self, current: Pass) -> str | None:
+        """What other ranks must have in common with this one, if we are to check that they do."""
+        if not self.detected or self.world_size == 1 or self.batches is not None:
+            return None
+        return _digest(current.data, self.shuffle and [current.order.seed], self.world_size)
 
 
-class Feed:
-    def __init__(self, dataset: Dataset, cursor: Cursor, settings: Settings, persistent: bool | None) -> None:
-        self.dataset, self._cursor, self._settings, self._persistent = dataset, cursor, settings, persistent
-        self._engine: Engine | None = None
-        self.counts: Counter[str] = Counter()
-        self._built_for: object = None
-        self._passes = 0
-        self.workers = "not started"
+def _digest(*values: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(values).encode())
+
+
+class Epochs:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.cursor = dataset, Cursor()
+        self._heard = 0  # The time of the latest `dataset.set_epoch` that has been obeyed.
+        self._checked: str | None = None
+        self._notes: Notes | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_engine": None, "_built_for": None}
+        return {**self.__dict__, "_notes": None}
 
-    def close(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            engine.close()
+    def _heed_dataset(self, obey: bool = True) -> None:
+        turn = max((counter.upcoming for counter in counters(self._dataset)), key=lambda turn: turn.call)
+        if turn.call > self._heard and obey:
+            self.cursor.set_epoch(turn.split)
+        self._heard = turn.call
 
-    def _place(self, place: Place, layout: Layout) -> Place:
-        if place.position or layout.batches is not None:
-            return place
-        return place._replace(lanes=self.dataset.lanes(layout.shuffle, layout.world_size, budget()))
+    def set_epoch(self, epoch: int) -> None:
+        self._heed_dataset(obey=False)
+        self.cursor.set_epoch(epoch)
 
-    def epoch(
-        self, lay_out: Callable[[], Layout], target: Target, delivery: Delivery, with_info: bool
-    ) -> Generator[Any, None, None]:
-        """Nothing happens, and no epoch is chosen, until the first batch is asked for."""
-        layout = lay_out()
-        dataset, start = self.dataset, self._place(self._cursor.upcoming(), layout)
-        schedules: Iterable[Schedule]
-        following = None
-        if layout.batches is None:
-            schedules = [layout.dealt(dataset, start)]
-            with contextlib.suppress(ValueError):  # The rest of a restored epoch may split where a whole one cannot.
-                following = layout.dealt(dataset, self._place(Place(start.epoch + 1), layout))
+    def begin(self, reader: Reader, dealing: Dealing) -> Pass:
+        self._heed_dataset()
+        dealing.seed_cursor(self.cursor)
+        data, sampled = (len(reader), reader.fingerprint()), operator.length_hint(innermost(dealing.batches))
+        current = self.cursor.begin(dealing.template(reader), dealing.world_size, max(len(reader), sampled))
+        current.data = data
+        if agreement := dealing.agreement(current):
+            announce(agreement, dealing.rank)
+        if dealing.world_size == 1:
+            self._notes = None
+            return current
+        batching = dealing.shuffle, dealing.batch_size, dealing.last_batch, dealing.batches is None, dealing.world_size
+        identity = _digest(data, self.cursor.seed, batching), dealing.rank, dealing.world_size
+        if self._notes is None or self._notes.identity != identity:
+            self._notes = Notes(*identity)
+        self._notes.claim()
+        return current
+
+    def schedules(self, reader: Reader, dealing: Dealing, current: Pass) -> Iterable[Schedule]:
+        if dealing.batches is not None:
+            return sampler_schedules(dealing.batches, reader, current, dealing.rank)
+        return [RankSchedule(reader, current.order, dealing.deal(len(reader), current.start))]
+
+    def forecast(self, reader: Reader, dealing: Dealing, current: Pass) -> Schedule | None:
+        """The schedule that the next pass is likely to have."""
+        with suppress(ValueError):  # The rest of a restored epoch may split where a whole one cannot.
+            if dealing.batches is None:
+                order = self.cursor.forecast(dealing.template(reader), dealing.world_size, current)
+                return RankSchedule(reader, order, dealing.deal(len(reader)))
+        return None
+
+    def lead(self, current: Pass) -> None:
+        self.cursor.lead(current)
+        if self._notes:
+            self._notes.write(self.cursor)
+
+    def check_company(self, dealing: Dealing, current: Pass) -> None:
+        """Before a pass's last batch. Once is enough for the same data."""
+        if (agreement := dealing.agreement(current)) and agreement != self._checked:
+            require_company(agreement, dealing.rank, dealing.world_size)
+            self._checked = agreement
+
+    def close(self, current: Pass) -> None:
+        self.cursor.close(current)
+        if self._notes:
+            self._notes.write(self.cursor)
+
+    def state_dict(self, dealing: Dealing) -> dict[str, Any]:
+        self._heed_dataset()
+        dealing.seed_cursor(cursor := self.cursor)
+        current, notes, sampled = cursor.under_way(), self._notes, dealing.batches is not None
+        if current and sampled and current.complete:  # Frameworks announce the next epoch to the sampler, not to us.
+            current = None
+        alone = current if current and current.closed and notes and dealing.detected and notes.alone(current) else None
+        current = None if alone else current
+        state = cursor.state(current, dealing.shuffle, dealing.world_size)
+        if notes and (current or not state.position) and notes.identity[1:] == (dealing.rank, dealing.world_size):
+            state = notes.merged(state, cursor, current)
+        if alone:
+            state = replace(state, epoch=alone.epoch)
+        if current:
+            data = current.data
         else:
-            epoch = Epoch(layout.seed, start.epoch, False)
-            schedules = legs(layout.batches, dataset, epoch, start.position, layout.rank, layout.world_size)
-        if self._persistent is False:
-            following = None
-        # Workers hold a copy of the dataset, so they are replaced if the user has changed it.
-        if self._engine and self._built_for != self._signature(self._engine, target):
-            self.close()
+            own = self._dataset if isinstance(self._dataset, Readable) else None
+            quick = own is not None and not own._overrides("__len__")
+            data = len(self._dataset), (own if quick else reader_of(self._dataset)).fingerprint()  # type: ignore[union-attr]
+        return {**state.to_dict(*data), "sampler_ranks": dealing.world_size if sampled else None}
 
-        current, counts = self._cursor.begin(start, layout.world_size), self.counts
-        replacements = Replacements(len(dataset) // layout.world_size)
-        keep, self._passes = False, self._passes + 1
-        number = self._passes
-        try:
-            for schedule in schedules:
-                step = 0
-                while step < schedule.steps:
-                    keep, began = False, time.perf_counter()
-                    steps = self._started(target, delivery, schedule).get(schedule, step, following)
-                    counts.update(steps.seconds, replaced=len(steps.replaced))
-                    counts["wait"] += time.perf_counter() - began  # type: ignore[assignment]
-                    replacements.report(steps.replaced)
-                    for first, last in pairwise(steps.bounds):
-                        batch = self._deliver(steps, slice(first, last), target, delivery, with_info)
-                        step += 1
-                        current.steps, current.position = current.steps + 1, schedule.reached(step)
-                        self._cursor.record(current)
-                        # Some frameworks stop at the last batch without asking for another: that is no break.
-                        keep = bool(self._persistent) or (step == schedule.steps and following is not None)
-                        yield batch
-                        del batch
-            current.finished, keep = True, self._persistent is not False
-            self._cursor.record(current)
-        except GeneratorExit:
-            keep = keep or number != self._passes  # A later iterator is using the workers.
-            raise
-        finally:
-            if not keep:
-                self.close()
-
-    def _signature(self, engine: Engine, target: Target) -> object:
-        parts = self.dataset.changeable()
-        if engine.kind == "threads" and target.on_host:
-            # These read the user's own array of pictures. Hashing it would be a large part of an epoch.
-            parts = [
-                id(part) if isinstance(part, np.ndarray) and part.ndim == 4 and part.flags.carray else part
-                for part in parts
-            ]
-        return os.getpid(), target, snapshot(*parts)
-
-    def _started(self, target: Target, delivery: Delivery, schedule: Schedule) -> Engine:
-        if self._engine is None:
-            self._engine = Engine(self.dataset, target, delivery.transfer, self._settings, schedule.bound(1))
-            self._built_for, self.workers = self._signature(self._engine, target), self._engine.description
-        return self._engine
-
-    def _deliver(self, steps: Steps, rows: slice, target: Target, delivery: Delivery, with_info: bool) -> Any:
-        began, batch = time.perf_counter(), steps.batches.popleft()
-        if delivery.transfer.needed:
-            batch = delivery.transfer.receive(batch)
-        if self._settings.collate is None:
-            batch = finish(batch, target)
-        batch = delivery.last_touch(batch, int(steps.keys[rows.start]))
-        if with_info:
-            batch = batch, Info(upload(steps.ids[rows], target.device), upload(steps.valid[rows], target.device))
-        self.counts["batches"] += 1
-        self.counts["samples"] += rows.stop - rows.start
-        self.counts["deliver"] += time.perf_counter() - began  # type: ignore[assignment]
-        return batch
-
-
-class Batches(Iterator[Any]):
-    """A generator that has raised would pass for one that has ended well. This does not."""
-
-    def __init__(self, batches: Generator[Any, None, None]) -> None:
-        self._batches, self._failed = batches, False
-
-    def __next__(self) -> Any:
-        if self._failed:
-            raise RuntimeError(
-                "This iterator has failed. `loader.load_state_dict(loader.state_dict())` lets a new one go on from the"
-                " batch that failed, and on_error='replace' gets past bad samples."
+    def load_state_dict(self, saved: Mapping[str, Any], dealing: Dealing) -> None:
+        reader = reader_of(self._dataset)
+        state = State.from_dict(saved, len(reader), reader.fingerprint(), dealing.shuffle)
+        if state.position and saved.get("sampler_ranks") != (None if dealing.batches is None else dealing.world_size):
+            raise ValueError(
+                "A sampler decides what each rank gets, so an epoch that was begun with one must be ended with it, on"
+                " as many ranks. Resume from the end of an epoch, or use shuffle=True and no sampler throughout."
             )
-        try:
-            return next(self._batches)
-        except BaseException as error:
-            self._failed = not isinstance(error, StopIteration)
-            raise
+        self._heed_dataset(obey=False)
+        self.cursor.restore(state, dealing.rank, dealing.world_size)
+        self._notes = None

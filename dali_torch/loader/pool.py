@@ -1,4 +1,4 @@
-"""Running one job on many tasks, in threads or in processes, with nothing left behind."""
+"""Running one function on many tasks, in threads or in processes, with nothing left behind."""
 
 from __future__ import annotations
 
@@ -11,21 +11,24 @@ import signal
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+from dali_torch.loader.signals import leave_signals_to_parent, signals_deferred
+from dali_torch.native.shared import SharedMemory
 from dali_torch.storage.stop import Stop
 
-Job = Callable[[Any], Any]
+Work = Callable[[Any], Any]
 _Entry = tuple[Future[Any], Any, Sequence[Future[Any]]]
 _GRACE_SECONDS = 5
 
@@ -39,16 +42,17 @@ class _WorkerTraceback(Exception):
 
 
 class Pool:
-    """One thread for each of `jobs`. Tasks start in order. The pool closes when it is collected, and at exit."""
+    """One thread for each of `works`. Tasks start in order. The pool closes when it is collected, and at exit."""
 
-    def __init__(self, jobs: Sequence[Job], processes: Sequence[BaseProcess] = ()) -> None:
+    def __init__(self, works: Sequence[Work], processes: Sequence[BaseProcess] = ()) -> None:
         self._queue: SimpleQueue[_Entry | None] = SimpleQueue()
         closing = Stop()
         threads = [
-            threading.Thread(target=_run_tasks, args=(self._queue, job, closing), name="dali_torch", daemon=True)
-            for job in jobs
+            threading.Thread(target=_run_tasks, args=(self._queue, work, closing), name="dali_torch", daemon=True)
+            for work in works
         ]
-        self.close = weakref.finalize(self, _close, os.getpid(), self._queue, closing, threads, processes)
+        # At exit this runs before multiprocessing waits for its children, which would not heed its SIGTERM.
+        self.close = Finalize(self, _close, (self._queue, closing, threads, processes), exitpriority=0)
         for thread in threads:
             thread.start()
 
@@ -59,34 +63,31 @@ class Pool:
         return future
 
 
-def _run_tasks(queue: SimpleQueue[_Entry | None], job: Job, closing: Stop) -> None:
+def _run_tasks(queue: SimpleQueue[_Entry | None], work: Work, closing: Stop) -> None:
     closing.obey()
     while entry := queue.get():
-        _run_task(job, *entry, closing.is_set())
+        _run_task(work, *entry, closing.is_set())
         del entry  # An idle thread must not keep a batch alive.
 
 
-def _run_task(job: Job, future: Future[Any], task: Any, after: Sequence[Future[Any]], closing: bool) -> None:
+def _run_task(work: Work, future: Future[Any], task: Any, after: Sequence[Future[Any]], closing: bool) -> None:
     if closing:
         future.cancel()
     if future.set_running_or_notify_cancel():
         try:
             for earlier in after:
                 earlier.result()
-            future.set_result(job(task))
+            future.set_result(work(task))
         except BaseException as error:
             future.set_exception(error)
 
 
 def _close(
-    owner: int,
     queue: SimpleQueue[_Entry | None],
     closing: Stop,
     threads: list[threading.Thread],
     processes: Sequence[BaseProcess],
 ) -> None:
-    if os.getpid() != owner:
-        return
     closing.set()
     for process in processes:
         process.kill()  # A worker holds nothing that needs an orderly end.
@@ -108,36 +109,53 @@ class Processes:
 
     def __init__(
         self,
-        job: Job,
+        work: Work,
         count: int,
         lines: int,
         context: BaseContext,
-        setup: Callable[[int], None] | None,
+        setup: Callable[[Any, int], None] | None,
         overlapped: bool,
     ) -> None:
         self._processes: list[BaseProcess] = []
-        self._lines: list[list[Job]] = [[] for _ in range(lines)]
+        self._lines: list[list[Work]] = [[] for _ in range(lines)]
         try:
             for number in range(count):
                 ours, theirs = zip(*(context.Pipe() for _ in range(lines)), strict=True)
-                arguments = job, theirs, setup, number, overlapped
+                arguments = _Parcel((work, setup)), theirs, number, overlapped
                 process = context.Process(target=_serve, args=arguments, daemon=True)  # type: ignore[attr-defined]
-                process.start()
-                self._processes.append(process)
+                with signals_deferred(inherited=context.get_start_method() != "forkserver"):
+                    process.start()
+                    self._processes.append(process)
                 for line, own, other in zip(self._lines, ours, theirs, strict=True):
                     other.close()
-                    line.append(_Line(own, process))
+                    line.append(_Line(own, process, forked=context.get_start_method() == "fork"))
         except BaseException:
             Pool([], self._processes).close()
             raise
 
     def pool(self) -> Pool:
-        return Pool([job for line in self._lines for job in line], self._processes)
+        return Pool([work for line in self._lines for work in line], self._processes)
+
+
+class _Parcel:
+    """Reaches a spawned process through shared memory. Writing to its pipe would block for ever if it died early."""
+
+    def __init__(self, contents: Any) -> None:
+        self.contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled, self._memory = ForkingPickler.dumps(self.contents), SharedMemory()
+        self._memory.view(0, len(pickled)).data[:] = pickled
+        return _unpack_parcel, (self._memory, len(pickled))
+
+
+def _unpack_parcel(memory: SharedMemory, size: int) -> _Parcel:
+    return _Parcel(pickle.loads(memory.view(0, size).data))
 
 
 class _Line:
-    def __init__(self, connection: Connection, process: BaseProcess) -> None:
-        self._connection, self._process = connection, process
+    def __init__(self, connection: Connection, process: BaseProcess, forked: bool) -> None:
+        self._connection, self._process, self._forked = connection, process, forked
 
     def __call__(self, task: Any) -> Any:
         try:
@@ -157,6 +175,8 @@ class _Line:
             time.sleep(0.002)
         how = f"exited with code {code}" if code is None or code >= 0 else f"was killed by {signal.Signals(-code).name}"
         hint = "That often means a lack of memory" if code == -signal.SIGKILL else "Use num_workers=0 to see why"
+        if code == 1 and not self._forked:
+            hint = "Workers that are not forked import your script, so put its work under `if __name__ == '__main__':`"
         return WorkerDied(f"The loader's worker process {self._process.pid} {how}. {hint}.")
 
 
@@ -190,14 +210,14 @@ def _failure(error: BaseException) -> memoryview:
         return _dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
 
 
-def _answer(job: Job, connections: Sequence[Connection], broken: BaseException | None) -> None:
+def _answer(work: Work, connections: Sequence[Connection], broken: BaseException | None) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             for connection in wait(connections):
                 assert isinstance(connection, Connection)
                 task = connection.recv_bytes()
                 try:
-                    reply = _failure(broken) if broken else _dumps((job(pickle.loads(task)), None))
+                    reply = _failure(broken) if broken else _dumps((work(pickle.loads(task)), None))
                 except Exception as error:
                     reply = _failure(error)
                 connection.send_bytes(reply)
@@ -211,21 +231,20 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _serve(
-    job: Job, connections: Sequence[Connection], setup: Callable[[int], None] | None, number: int, overlapped: bool
-) -> None:
+def _serve(parcel: _Parcel, connections: Sequence[Connection], number: int, overlapped: bool) -> None:
     gc.freeze()  # Collecting would copy the pages of all the parent's objects.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the whole group, and the parent handles it.
-    if callable(signal.getsignal(signal.SIGTERM)):  # The parent's handler may save a checkpoint.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_signals_to_parent()
+    # glibc keeps freed blocks of up to the size of the largest that it has unmapped, which must be under 32 MiB.
+    bytes(31 << 20)
+    work, setup = parcel.contents
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     broken = None
     try:
         if setup:
-            setup(number)
+            setup(work, number)
     except Exception as error:
         broken = error
     for connection in connections[1:] if overlapped else ():
-        threading.Thread(target=_answer, args=(job, [connection], broken), daemon=True).start()
-    _answer(job, connections[:1] if overlapped else connections, broken)
+        threading.Thread(target=_answer, args=(work, [connection], broken), daemon=True).start()
+    _answer(work, connections[:1] if overlapped else connections, broken)

@@ -7,15 +7,16 @@ them allocate the same columns in the same order.
 from __future__ import annotations
 
 import math
+import threading
 import weakref
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dali_torch.batch.columns import describe, map_columns
+from dali_torch.loader.forks import Heir, watch_forks
 from dali_torch.native.jit import U8
 from dali_torch.native.shared import SharedMemory
 
@@ -90,43 +91,72 @@ class Allocator:
         return map_columns(lambda leaf: self._given.get(id(leaf), (None, leaf))[1], batch)
 
 
+@dataclass(eq=False)
+class _Loan:
+    """A slab whose tensors the caller has. Each tensor's storage, which all its views share, keeps an array alive."""
+
+    slab: int
+    arrays: list[weakref.ref[U8]] = field(default_factory=list)
+    heirs: list[Heir] = field(default_factory=list)  # Processes that were forked while they were alive.
+
+    @property
+    def held(self) -> bool:
+        return any(array() is not None for array in self.arrays)
+
+
 class Slabs:
     """Enough slabs for `in_flight` loads, and `lendable` more for batches that the caller holds.
 
-    A slab is used again once every tensor over it has gone. A caller who keeps more batches than can be lent gets
-    copies, so descriptors and shared memory stay bounded.
+    A slab is used again once every tensor over it has gone, and every process that inherited one. A caller who keeps
+    more batches than can be lent gets copies, so descriptors and shared memory stay bounded.
     """
 
     def __init__(self, in_flight: int, lendable: int) -> None:
         self.memories = [SharedMemory() for _ in range(in_flight + lendable)]
-        self._free = deque(range(len(self.memories)))  # Finalizers append to it from any thread.
-        self._lent: weakref.WeakSet[_Loan] = weakref.WeakSet()
-        self._lendable = lendable
+        self._free = list(range(len(self.memories)))
+        self._loans: list[_Loan] = []
+        self._lendable, self._lock = lendable, threading.Lock()
+        watch_forks(self)
+
+    def heirs_wanted(self) -> list[list[Heir]]:
+        return [loan.heirs for loan in list(self._loans) if loan.held]
+
+    def _reclaim(self) -> None:
+        for loan in list(self._loans):
+            loan.heirs[:] = [heir for heir in loan.heirs if heir.alive]
+            if not loan.held and not loan.heirs:
+                self._loans.remove(loan)
+                self._free.append(loan.slab)
+
+    @property
+    def depleted(self) -> bool:
+        """Whether other processes tie up so many slabs that new ones are cheaper than copies."""
+        with self._lock:
+            self._reclaim()
+            return 2 * sum(not loan.held for loan in self._loans) >= self._lendable > 0
 
     def take(self) -> int:
-        return self._free.pop()  # The most recently used, whose pages exist already.
+        with self._lock:
+            self._reclaim()
+            return self._free.pop()  # The most recently used, whose pages exist already.
 
     def give_back(self, number: int) -> None:
         self._free.append(number)
 
     def lend(self, number: int, batch: Any) -> Any:
         """The batch with a tensor for each `Placed`. This gives the slab back in due course."""
-        loan, copies = _Loan(), len(self._lent) >= self._lendable
-        weakref.finalize(loan, self._free.append, number).atexit = False
+        with self._lock:
+            self._reclaim()
+            loan, copies = _Loan(number), len(self._loans) >= self._lendable
 
         def tensor(leaf: Any) -> Any:
             if not isinstance(leaf, Placed):
                 return leaf
             data = self.memories[number].view(leaf.offset, leaf.size)
-            if copies:
-                return leaf.tensor(data.copy())
-            # A tensor's storage, which all its views share, keeps `data` alive, and `data` keeps the loan.
-            weakref.finalize(data, id, loan).atexit = False
-            self._lent.add(loan)
-            return leaf.tensor(data)
+            loan.arrays.append(weakref.ref(data))
+            return leaf.tensor(data.copy() if copies else data)
 
-        return map_columns(tensor, batch)
-
-
-class _Loan:
-    pass
+        try:
+            return map_columns(tensor, batch)
+        finally:
+            self._loans.append(loan)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import gc
-import os
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -21,6 +19,7 @@ from torch import Tensor
 from dali_torch.batch.columns import Items, Ragged, map_columns, split
 from dali_torch.batch.deferred import Program, Unfinished
 from dali_torch.batch.op import pinned
+from dali_torch.loader.forks import spare_in_children
 from dali_torch.order.draws import Draws
 
 # The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
@@ -28,15 +27,6 @@ LEAD = 4
 
 # torch caches device memory for each stream apart, so a new loader takes over the stream of one that has gone.
 _idle_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
-
-
-def _spare_garbage() -> None:
-    """A forked worker, torch's too, aborts if it collects one of our events that was waiting in a cycle."""
-    if _idle_streams:
-        gc.freeze()
-
-
-os.register_at_fork(after_in_child=_spare_garbage)
 
 
 def _same(value: Any) -> Any:
@@ -123,10 +113,10 @@ class Transfer:
         if not tensor.is_cpu or tensor.layout is not torch.strided:
             return tensor  # Another stream may be writing it: `receive` moves it.
         copies.append(self._pinned(tensor).to(self.device, non_blocking=True))
-        return copies[-1]
+        return spare_in_children(copies[-1])
 
     def _event(self) -> Any:
-        return self._stream.record_event() if self.device.type == "cuda" else None
+        return spare_in_children(self._stream.record_event()) if self.device.type == "cuda" else None
 
     def send(self, batch: Any) -> Sent:
         copies: list[Tensor] = []
@@ -146,7 +136,7 @@ class Transfer:
             images = source(leaf.column, self.device) if source else self._start([], leaf.column)
             if len(bounds) > 2:
                 images, program = program(images, Draws(leaf.keys)), Program(())
-            shared.append(images)
+            shared.append(spare_in_children(images))
             return Unfinished(images, leaf.keys, program)
 
         with self._aside():
@@ -166,7 +156,7 @@ class Transfer:
         return map_tensors(lambda tensor: tensor.to(self.device), sent.batch, lambda value: value.to(self.device))
 
     def _keep_pace(self, stream: Any) -> None:
-        self._received.append(stream.record_event(torch.cuda.Event(blocking=True)))
+        self._received.append(stream.record_event(spare_in_children(torch.cuda.Event(blocking=True))))
         if len(self._received) > LEAD:
             self._received.popleft().synchronize()
 

@@ -1,23 +1,24 @@
-"""What a worker does with one task."""
+"""What a worker does with one task, and how a worker process gets ready."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data._utils import worker
-
 from dali_torch.batch.columns import map_columns, samples
-from dali_torch.batch.seeding import borrowed_generators
+from dali_torch.batch.memory import Allocate, private
+from dali_torch.batch.seeding import Seeder, global_generators
+from dali_torch.loader.batches import BatchMaker, Made
 from dali_torch.loader.slabs import Allocator
 from dali_torch.native.jit import I64, U64
 from dali_torch.native.shared import SharedMemory
-from dali_torch.order.draws import Draws
-from dali_torch.sources.reader import Loaded, Reader, Request
+from dali_torch.order.draws import Draws, hash_of
+from dali_torch.sources.readable import reader_of
+from dali_torch.sources.reader import Request
 
 _COLLATE_TAG = 1 << 33
 
@@ -33,45 +34,58 @@ class Task(NamedTuple):
     bounds: list[int]
 
 
-class Part(NamedTuple):
-    loaded: Loaded
+class TaskResult(NamedTuple):
+    made: Made
     seconds: Counter[str]
 
 
-@dataclass(frozen=True)
-class Setup:
-    """Readies a worker process. Users' `worker_init_fn`s and transforms ask torch's `get_worker_info` who they are."""
-
-    workers: int
-    worker_init: Callable[[int], None] | None
-    dataset: Any
-
-    def __call__(self, number: int) -> None:
-        seed = (torch.initial_seed() + number) % 2**63
-        worker._worker_info = worker.WorkerInfo(id=number, num_workers=self.workers, seed=seed, dataset=self.dataset)
-        if self.worker_init:
-            self.worker_init(number)
-
-
-@dataclass(frozen=True)
-class Job:
-    reader: Reader
+@dataclass
+class TaskRunner:
+    maker: BatchMaker
     slabs: list[SharedMemory]
     staging: SharedMemory | None
     collate: Callable[[list[Any]], Any] | None  # With it, a task is a whole load, and gives a list of batches.
+    allocate: Allocate | None  # In place of the slabs.
 
-    def __call__(self, task: Task) -> Part:
+    @cached_property
+    def _seeder(self) -> Seeder:
+        return Seeder(self.collate)
+
+    def __call__(self, task: Task) -> TaskResult:
+        request, draws = Request(task.ids, task.staged, self.staging), Draws(task.keys)
+        if self.allocate:
+            return TaskResult(self.maker.make(request, draws, self.allocate), request.seconds)
         allocator = Allocator(self.slabs[task.slab], task.first, task.bounds[-1])
         if self.collate is None:
-            request = Request(task.ids, Draws(task.keys), allocator, task.staged, self.staging)
-            loaded = self.reader.load(request, before_retry=allocator.reset)
-            return Part(loaded._replace(batch=allocator.refer(loaded.batch)), request.seconds)
+            made = self.maker.make(request, draws, allocator, before_retry=allocator.reset)
+            return TaskResult(made._replace(batch=allocator.refer(made.batch)), request.seconds)
 
-        request = Request(task.ids, Draws(task.keys), staged=task.staged, staging=self.staging)
-        loaded = self.reader.load(request)
-        rows, batches, keys = samples(loaded.batch), [], request.draws.child(_COLLATE_TAG).keys
-        with request.timing("collate"), borrowed_generators() as seed:
+        made = self.maker.make(request, draws, private)
+        rows, batches, keys = samples(made.batch), [], draws.child(_COLLATE_TAG).keys
+        with request.timing("collate"), self._seeder.borrowed() as seed:
             for start, stop in pairwise(task.bounds):
                 seed(int(keys[start]))
                 batches.append(map_columns(allocator.adopt, self.collate(rows[start:stop])))
-        return Part(loaded._replace(batch=allocator.refer(batches)), request.seconds)
+        return TaskResult(made._replace(batch=allocator.refer(batches)), request.seconds)
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """Readies a worker process as torch does its own. `introduce` tells torch's `get_worker_info` who it is."""
+
+    workers: int
+    seed: int
+    worker_init: Callable[[int], None] | None
+    dataset: Any
+    introduce: Callable[[int, int, int, Any], None]
+
+    def __call__(self, runner: TaskRunner, number: int) -> None:
+        seed = (self.seed >> 2) + number
+        torch_generator, *others = global_generators()
+        torch_generator.seed(seed)
+        for generator in others:
+            generator.seed(hash_of(seed))
+        self.introduce(number, self.workers, seed, self.dataset)
+        if self.worker_init:
+            self.worker_init(number)
+            runner.maker = BatchMaker(reader_of(self.dataset), runner.maker.target)  # It may have changed the dataset.

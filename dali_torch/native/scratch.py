@@ -15,14 +15,6 @@ from dali_torch.native.jit import U8
 _ALWAYS_KEPT = 32 << 20
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing a batch's few megabytes back to the system each time that they are freed.
-
-    It keeps blocks of up to the size of the largest that it has unmapped, which must be under 32 MiB.
-    """
-    np.empty(31 << 20, np.uint8)
-
-
 class PrivateMemory:
     """`SharedMemory`'s `view`, for one process. Growing loses the contents."""
 

@@ -1,8 +1,10 @@
-"""What sets one pass over a dataset apart from the next: its epoch, and its seed if the user gave none."""
+"""Counting the passes over a dataset whose copies are iterated in torch's worker processes."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import mmap
+import time
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import get_worker_info
@@ -11,54 +13,68 @@ from dali_torch.order.draws import hash_of
 
 # The cells must stay under 32 KiB. torch copies more with OpenMP, which hangs in a forked process.
 _MAX_WORKERS = 400
-_PASSES = 8
+_RECENT = 8
+_SPLIT, _COUNT, _CALL, _CHECKED = range(4)
 
 
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    device = generator.device if generator else "cpu"
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+class Turn(NamedTuple):
+    """The epoch that the user chose, the passes begun since, and the time of that `set_epoch` call, or 0."""
+
+    split: int
+    passes: int
+    call: int
 
 
 class PassCounter:
-    """Gives all workers of one pass over a dataset the same epoch, though each has its own copy of the dataset.
+    """Gives all workers of one epoch of torch's loader the same `Turn`, though each has its own copy of the dataset.
 
-    The first worker to begin a pass writes its epoch down for the others, in shared memory. Worker 0 writes down the
-    epoch of the pass after. Workers of other passes, late or killed, cannot put them out of step.
+    The first worker to begin writes the turn down for the others, in shared memory. So workers of other epochs, late or
+    killed, cannot put them out of step.
     """
 
     def __init__(self) -> None:
-        # Row 0: the next epoch, and the number of `set_epoch` calls. Each other row is a recent pass: its key, epoch
-        # and stamp, and the stamp that each worker last took from it.
-        self.__setstate__({"_cells": torch.zeros(1 + _PASSES, 3 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
+        # Row 0 has the next turn. Each other row is a recent epoch of a loader: its turn, key and stamp, and the stamp
+        # that each worker last took from it.
+        self.__setstate__({"_cells": torch.zeros(1 + _RECENT, 5 + _MAX_WORKERS, dtype=torch.int64, device="cpu")})
 
     def __setstate__(self, state: dict[str, torch.Tensor]) -> None:
-        self._cells, self._begun = state["_cells"], 0  # A deep copy's cells are private.
-        with suppress(RuntimeError):  # Only torch's workers need /dev/shm.
-            self._cells.share_memory_()
+        self._cells, self._begun = state["_cells"], 0
+        if not self._cells.is_shared():  # torch shares them with a spawned worker. An anonymous mapping needs no file.
+            mapped = torch.frombuffer(mmap.mmap(-1, self._cells.nbytes), dtype=torch.int64)
+            self._cells = mapped.view(self._cells.shape).copy_(self._cells)
+
+    @property
+    def upcoming(self) -> Turn:
+        return Turn(*self._cells.numpy()[0, :3].tolist())
 
     def set_epoch(self, epoch: int) -> None:
-        self._cells[0, 0] = epoch
-        self._cells[0, 1] += 1
+        self._cells.numpy()[0, :3] = epoch, 0, time.time_ns()
 
-    def begin(self) -> tuple[int, int]:
-        """The epoch of a new pass, and a ticket for `follow_with`."""
+    def begin(self) -> Turn:
+        """The turn of a new epoch of torch's loader. It counts at once in workers, which begin without being asked."""
         info, cells = get_worker_info(), self._cells.numpy()
         if info is None:
-            return int(cells[0, 0]), int(cells[0, 1])
+            return self.upcoming
         if info.num_workers > _MAX_WORKERS:
             raise ValueError(f"{info.num_workers} workers are over the limit of {_MAX_WORKERS}.")
-        if not self._cells.is_shared():
-            raise RuntimeError("torch's workers need room in /dev/shm. Enlarge it, or use dali_torch's DataLoader.")
         self._begun += 1
         key = (hash_of(info.seed - info.id, info.num_workers) >> 2) + self._begun
-        row = cells[1 + key % _PASSES]
-        if row[0] != key or row[3 + info.id] == row[2]:  # A script that seeds torch each epoch repeats a key.
-            epoch, calls = cells[0, :2].tolist()
-            row[1:3] = epoch, hash_of(key, epoch, calls) >> 1
-            row[0] = key
-        row[3 + info.id] = row[2]
-        return int(row[1]), int(cells[0, 1])
+        row, turn = cells[1 + key % _RECENT], self.upcoming
+        if row[3] != key or row[5 + info.id] == row[4]:  # A script that seeds torch each epoch repeats a key.
+            row[:3], row[4] = turn, hash_of(key, *turn) >> 1
+            row[3] = key
+            self.follow_with(turn._replace(passes=turn.passes + 1))
+        row[5 + info.id] = row[4]
+        return Turn(*row[:3].tolist())
 
-    def follow_with(self, epoch: int, ticket: int) -> None:
-        if self._cells[0, 1] == ticket:
-            self._cells[0, 0] = epoch
+    def follow_with(self, turn: Turn) -> None:
+        """Unless `set_epoch` has been called since."""
+        cells = self._cells.numpy()
+        if cells[0, _CALL] == turn.call:
+            cells[0, _SPLIT], cells[0, _COUNT] = turn.split, turn.passes
+
+    def first_time(self, data: int) -> bool:
+        """Whether the last call, in any process, was for other `data`."""
+        cells = self._cells.numpy()
+        before, cells[0, _CHECKED] = int(cells[0, _CHECKED]), data
+        return before != data

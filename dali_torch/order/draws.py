@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from dali_torch.native.jit import F64, I64, U64, Mask, inline, kernel
@@ -38,6 +39,12 @@ def hash_of(*parts: int) -> int:
     return int(key[0])
 
 
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """A seed from a generator, by default torch's global one."""
+    device = generator.device if generator else "cpu"
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
 @dataclass(frozen=True)
 class Draws:
     """One key for each sample of a batch.
@@ -62,6 +69,10 @@ class Draws:
     def child(self, tag: int) -> Draws:
         """Independent draws for the same samples."""
         return Draws(_mix_all(self.keys, np.array([tag], np.uint64)).ravel())
+
+    def salted(self, salts: U64) -> Draws:
+        """Other draws for each sample whose salt, itself a hash, is not 0."""
+        return Draws(self.keys ^ salts)
 
     def table(self, tag: int, count: int) -> F64:
         """`[samples, count]` numbers, uniform in [0, 1)."""

@@ -42,6 +42,13 @@ def get_device(name: str | int | torch.device = "auto") -> torch.device:
     """This process's device. "auto" is the machine's accelerator, else the CPU.
 
     A name without an index, such as "cuda", gets LOCAL_RANK as its index, or without that the current device's.
+
+    Args:
+        name: "auto", or anything that `torch.device` takes.
+
+    Example:
+        >>> dt.get_device("cpu")
+        device(type='cpu')
     """
     accelerator = torch.accelerator.current_accelerator(check_available=name not in ("cpu", "meta"))
     if name == "auto":

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dali_torch.native.jit import I64, kernel
+from dali_torch.native.jit import I64, U64, kernel
 from dali_torch.order.draws import Draws, hash_of, mix
 
 LAST_BATCH = ("split", "drop", "pad", "uneven")
@@ -60,6 +60,17 @@ def permute_blocks(indexes: I64, size: int, block: int, key: int | None) -> I64:
     return np.where(in_rest, whole * block + indexes - rest_at, permute(blocks, whole, key) * block + within)
 
 
+def permute_windows(indexes: I64, size: int, window: int, key: int) -> I64:
+    """`permute` inside each run of `window` indexes, and among the whole runs. A shorter last run stays last."""
+    runs, within = np.divmod(indexes, window)
+    for run in np.unique(runs).tolist():
+        rows = runs == run
+        within[rows] = permute(within[rows], min(window, size - run * window), hash_of(key, run))
+    whole = runs < size // window
+    runs[whole] = permute(runs[whole], size // window, key)
+    return runs * window + within
+
+
 @dataclass(frozen=True)
 class Lanes:
     """An order for data that must be fetched in long runs.
@@ -88,6 +99,19 @@ class Lanes:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """How each rank varies its own share of the positions from `start` on, so that no two of its passes are alike.
+
+    Rank `r` has made `counts[r]` passes over that share before, which reorders it, and mixes `salts[r]` into its draws
+    unless that is 0. No sample changes ranks, so ranks that count differently still cover the data once.
+    """
+
+    start: int
+    counts: tuple[int, ...]
+    salts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Epoch:
     """All that an epoch's order and draws depend on, apart from the data."""
 
@@ -95,10 +119,49 @@ class Epoch:
     number: int
     shuffle: bool
     lanes: Lanes | None = None
+    repeats: tuple[Repeat, ...] = ()  # Each restored state may add one, which varies what the one before has left.
 
     @cached_property
     def _keys(self) -> list[int]:
-        return [hash_of(self.seed, self.number, purpose) for purpose in range(3)]
+        return [hash_of(self.seed, self.number, purpose) for purpose in range(4)]
+
+    @cached_property
+    def _varied(self) -> list[Repeat]:
+        return [repeat for repeat in self.repeats if any(repeat.counts) or any(repeat.salts)]
+
+    def resolve(self, positions: I64, size: int) -> tuple[I64, I64 | None, Draws]:
+        """For positions of this pass: those of the epoch's own order, their ranks' counts of passes, and their draws.
+
+        Positions from `size` on are padding, and start again from 0.
+        """
+        padding, counts = positions >= size, None
+        if not self._varied:
+            return positions % size if padding.any() else positions, None, self.draws(positions)
+        own, salts = positions % size, np.zeros(len(positions), np.uint64)
+        for repeat in reversed(self._varied):
+            passes = self._undo(repeat, own, size, salts)
+            counts = None if repeat.start else passes  # A pass over the rest of an epoch keeps that rest's samples.
+        return own, counts, self.draws(np.where(padding, positions, own)).salted(salts)
+
+    def _undo(self, repeat: Repeat, positions: I64, size: int, salts: U64) -> I64:
+        """Changes `positions` and `salts` in place, and gives the count of each row's rank."""
+        world_size, counts = len(repeat.counts), np.zeros_like(positions)
+        numbers, ranks = np.divmod(positions - repeat.start, world_size)
+        ranks[numbers < 0] = world_size
+        present = np.bincount(ranks, minlength=world_size)[:world_size]
+        for rank in np.flatnonzero(present).tolist():
+            rows = slice(None) if present[rank] == len(ranks) else ranks == rank
+            salts[rows] ^= np.uint64(repeat.salts[rank])
+            counts[rows] = count = repeat.counts[rank]
+            if count and self.shuffle:
+                share = range(repeat.start + rank, size, world_size)
+                key = hash_of(self._keys[3], share.start, count)
+                if self.lanes:  # Samples that are fetched together stay together.
+                    moved = permute_windows(numbers[rows], len(share), self.lanes.window, key)
+                else:
+                    moved = permute(numbers[rows], len(share), key)
+                positions[rows] = share.start + world_size * moved
+        return counts
 
     def places(self, positions: I64, size: int) -> I64:
         """Where some positions are in a dataset's stream: anywhere, or with lanes inside their windows."""

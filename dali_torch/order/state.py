@@ -1,60 +1,104 @@
-"""A place in a run, and its stored form."""
+"""A place in a run, and its stored form. docs/ordering.md describes the format."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dali_torch.errors import DataError
-from dali_torch.order.sampling import Epoch, Lanes
+from dali_torch.order.sampling import Epoch, Lanes, Repeat
 
-if TYPE_CHECKING:
-    from dali_torch.datasets.base import Dataset
-
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
 class State:
-    epoch: Epoch
-    position: int
+    """`counts` and `seeds` have a value for each rank, or one for all."""
 
-    def to_dict(self, dataset: Dataset) -> dict[str, Any]:
-        return {
-            "version": VERSION,
-            "data": dataset.fingerprint(),
-            "size": len(dataset),
-            "seed": str(self.epoch.seed),  # As text, because some JSON readers round large numbers.
-            "shuffle": self.epoch.shuffle,
-            "lanes": self.epoch.lanes and list(astuple(self.epoch.lanes)),
-            "epoch": self.epoch.number,
+    epoch: int  # The training loop's. Extra passes can set it apart from `order.number`.
+    order: Epoch
+    position: int
+    counts: tuple[int, ...]  # The passes begun over `order.number`.
+    seeds: tuple[int, ...] = (0,)  # What the ranks drew for their augmentations, for want of a common seed.
+    chosen: tuple[int, bool] | None = None  # `Cursor.chosen`, where what follows depends on it.
+
+    def to_dict(self, size: int, fingerprint: str) -> dict[str, Any]:
+        """In format 1 wherever that can say it all, so that older releases can read it too."""
+        order = self.order
+        saved = {
+            "version": 1,
+            "data": fingerprint,
+            "size": size,
+            "seed": str(order.seed),  # As text, because some JSON readers round large numbers.
+            "shuffle": order.shuffle,
+            "lanes": order.lanes and list(astuple(order.lanes)),
+            "epoch": self.epoch,
             "position": self.position,
         }
+        repeats = [
+            [each.start, len(each.counts), _packed(each.counts), _packed(each.salts)]
+            for each in order.repeats
+            if any(each.counts) or any(each.salts)
+        ]
+        passes = {
+            "split": order.number,
+            "repeats": repeats,
+            "counts": _packed(self.counts),
+            "seeds": _packed(self.seeds),
+            "chosen": self.chosen and list(self.chosen),
+        }
+        return saved if passes == _implied(saved) else {**saved, "version": VERSION, "passes": passes}
 
     @staticmethod
-    def from_dict(saved: Mapping[str, Any], dataset: Dataset, shuffle: bool) -> State:
+    def from_dict(saved: Mapping[str, Any], size: int, fingerprint: str, shuffle: bool) -> State:
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise ValueError("This is not a loader's state. Pass what `state_dict()` returned.")
-        if saved["version"] != VERSION:
-            raise ValueError(f"This state has format {saved['version']!r}, not {VERSION}. Upgrade dali_torch.")
+        if saved["version"] not in (1, VERSION):
+            raise ValueError(f"This state has format {saved['version']!r}, not 1 or {VERSION}. Upgrade dali_torch.")
         try:
-            lanes = saved["lanes"] and Lanes(*map(int, saved["lanes"]))
-            state = State(
-                Epoch(int(saved["seed"]), int(saved["epoch"]), bool(saved["shuffle"]), lanes), int(saved["position"])
-            )
-            data = saved["size"], saved["data"]
-            overrun = state.position > int(saved["size"]) and not saved.get("sampler_ranks")  # Samplers may repeat.
-            if state.position < 0 or overrun or (lanes and min(astuple(lanes)) < 1):
-                raise ValueError("a count is out of range")
+            state, data = _parsed(saved), (saved["size"], saved["data"])
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"This state is damaged ({error!r}). Pass what `state_dict()` returned.") from None
-        if data != (len(dataset), dataset.fingerprint()):
+        if data != (size, fingerprint):
             raise DataError(
                 f"This state is of other data: {data[0]} samples with fingerprint {data[1]}, where the dataset has"
-                f" {len(dataset)} with {dataset.fingerprint()}. Use the same files in the same order, or call"
-                " set_epoch instead to start an epoch afresh."
+                f" {size} with {fingerprint}. Use the same files in the same order, or call set_epoch instead to start"
+                " an epoch afresh."
             )
-        if state.epoch.shuffle != shuffle:
-            raise ValueError(f"This state was saved with shuffle={state.epoch.shuffle}. Resume with the same setting.")
+        if state.order.shuffle != shuffle:
+            raise ValueError(f"This state was saved with shuffle={state.order.shuffle}. Resume with the same setting.")
         return state
+
+
+def _implied(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What format 1 leaves unsaid: every pass was an epoch, on every rank."""
+    counts = "1" if saved["position"] else "0"
+    return {"split": saved["epoch"], "repeats": [], "counts": counts, "seeds": "0", "chosen": None}
+
+
+def _packed(values: Sequence[int]) -> str:
+    return " ".join(map(str, values if len(set(values)) > 1 else values[:1]))
+
+
+def _unpacked(text: str, count: int = 1) -> tuple[int, ...]:
+    values = tuple(map(int, str(text).split()))
+    if not values or not 0 <= min(values) <= max(values) < 2**64:
+        raise ValueError("a count is out of range")
+    return values * count if len(values) == 1 else values
+
+
+def _parsed(saved: Mapping[str, Any]) -> State:
+    passes = _implied(saved) if saved["version"] == 1 else saved["passes"]
+    lanes, position = saved["lanes"] and Lanes(*map(int, saved["lanes"])), int(saved["position"])
+    repeats = []
+    for start, ranks, counts, salts in passes["repeats"]:
+        repeats.append(repeat := Repeat(int(start), _unpacked(counts, ranks), _unpacked(salts, ranks)))
+        if not (0 <= repeat.start <= position and len(repeat.counts) == len(repeat.salts) == ranks > 0):
+            raise ValueError("its ranks do not add up")
+    overrun = position > int(saved["size"]) and not saved.get("sampler_ranks")  # Samplers may repeat.
+    if position < 0 or overrun or (lanes and min(astuple(lanes)) < 1):
+        raise ValueError("a count is out of range")
+    order = Epoch(int(saved["seed"]), int(passes["split"]), bool(saved["shuffle"]), lanes, tuple(repeats))
+    chosen = passes["chosen"] and (int(passes["chosen"][0]), bool(passes["chosen"][1]))
+    return State(int(saved["epoch"]), order, position, _unpacked(passes["counts"]), _unpacked(passes["seeds"]), chosen)

@@ -1,52 +1,58 @@
-"""A user's subclass of one of our datasets that overrides `__getitem__`, as one of ours."""
+"""Datasets that make each sample in a `__getitem__` of the user's."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from dali_torch.batch.deferred import Target
-from dali_torch.batch.per_sample import call, stack
-from dali_torch.batch.seeding import borrowed_generators
-from dali_torch.datasets.base import Dataset
-from dali_torch.sources.reader import PICTURE_GRAIN, Reader, Request
+import numpy as np
+
+from dali_torch.batch.deferred import Values
+from dali_torch.errors import BadRow, DataError
+from dali_torch.sources.reader import Reader, Request
 
 
-class Custom(Dataset):
-    """Its ids are the subclass's indexes. Order, ranks and resume are ours, and each sample is the subclass's."""
+@dataclass(frozen=True)
+class Forgiving:
+    """A function that reads a file. One that it cannot read counts as a bad sample, which may be replaced."""
 
-    def __init__(self, source: Dataset) -> None:
-        super().__init__(shuffle=source.shuffle, seed=source.seed, rank=source.rank, world_size=source.world_size)
-        self._source, self.size = source, len(source)
-        self.passes, self.parent_group, self.resharded = source.passes, source.parent_group, source.resharded
+    function: Callable[[Any], Any]
 
-    def fingerprint(self) -> str:
-        return self._source.fingerprint()
-
-    def changeable(self) -> list[object]:
-        own = {name: value for name, value in vars(self._source).items() if name not in ("passes", "_cached")}
-        return [*self._source.changeable(), *(value for value in own.values() if isinstance(value, (int, float, str)))]
-
-    def reader(self, target: Target) -> Reader:
-        return _ItemReader(self._source, target)
-
-    def __repr__(self) -> str:
-        return repr(self._source)
+    def __call__(self, source: Any) -> Any:
+        try:
+            return self.function(source)
+        except (OSError, DataError) as error:  # Pillow's errors for damaged files are OSErrors.
+            raise BadRow(0, f"it cannot be read ({error}).") from None
 
 
-class _ItemReader(Reader):
-    replaces, per_sample, users_code, uniform, grain = False, True, True, False, PICTURE_GRAIN
-    summary = "per sample: __getitem__"
+@dataclass(frozen=True)
+class _First:
+    get_items: Callable[[list[int]], list[Any]]
 
-    def __init__(self, source: Dataset, target: Target) -> None:
-        self._source, self._target, self.size = source, target, len(source)
+    def __call__(self, index: int) -> Any:
+        return self.get_items([index])[0]
+
+
+class ItemReader(Reader):
+    """Its ids are the dataset's indexes. With `batched`, it asks `__getitems__`, as torch would."""
+
+    users_code, takes_gil, grain = True, True, 64
+
+    def __init__(self, dataset: Any, fingerprint: Callable[[], str], replaces: bool, batched: bool = False) -> None:
+        self._dataset, self.size, self.replaces = dataset, len(dataset), replaces
+        get = _First(dataset.__getitems__) if batched else dataset.__getitem__
+        self._get = Forgiving(get) if replaces else get
+        self.fingerprint = fingerprint  # type: ignore[method-assign]
+
+    def read(self, request: Request) -> Values:
+        return Values(request.ids, self._get)
+
+    def outlines(self) -> list[Any]:
+        return [Values(np.empty(0, np.int64), self._get)]
+
+    def key(self) -> object:
+        return id(self._dataset), self.size, self.replaces
 
     def locate(self, sample: int) -> tuple[str, int | None]:
-        return type(self._source).__name__, sample
-
-    def read(self, request: Request) -> Any:
-        samples = []
-        with borrowed_generators() as seed:
-            for row, (index, key) in enumerate(zip(request.ids.tolist(), request.draws.keys.tolist(), strict=True)):
-                seed(key)
-                samples.append(call([self._source.__getitem__], index, row))
-        return stack(samples, self._target, request.allocate)
+        return type(self._dataset).__name__, sample

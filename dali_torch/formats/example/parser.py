@@ -26,6 +26,7 @@ from dali_torch.batch.features import (
     ValueList,
     value_count,
 )
+from dali_torch.batch.memory import Recycled
 from dali_torch.errors import BadRow
 from dali_torch.formats.example import kernels
 from dali_torch.formats.example.explain import NOT_AN_EXAMPLE, explain
@@ -143,7 +144,7 @@ class _Decoder:
         self._fixed = sum(None not in column.shape for column in columns)
         runs = (len(list(run)) for _, run in itertools.groupby(order[: self._fixed], layout))
         self._runs = list(itertools.pairwise([0, *itertools.accumulate(runs)]))
-        self._wrapper = wrapper
+        self._wrapper, self._memory = wrapper, Recycled()
 
         plan, defaults = [], bytearray()
         for column in self._columns:
@@ -188,7 +189,7 @@ class _Decoder:
     def _run(self, buffer: U8, spans: I64, search: tuple[Any, ...] | None, plan: I64, sizes: I64) -> tuple[U8, I64]:
         bounds = np.zeros(len(sizes) + 1, np.int64)
         np.add.accumulate((sizes + _ALIGNMENT - 1) & -_ALIGNMENT, out=bounds[1:])
-        out = np.empty(bounds[-1], np.uint8)
+        out = self._memory.take(int(bounds[-1]))
         starts, lengths, lists, keys = search or (_NONE, _NONE, False, _NO_KEYS)
         row, column = kernels.decode(
             buffer,

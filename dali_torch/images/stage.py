@@ -1,0 +1,191 @@
+"""The one stage that turns what any source has read into a batch: it plans, decodes, transforms and collates."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, samples, take
+from dali_torch.batch.deferred import ArrayRows, Output, Parts, Pictures, Target, Values
+from dali_torch.batch.memory import Allocate, Recycled, private
+from dali_torch.batch.per_sample import call, stack
+from dali_torch.batch.seeding import Seeder
+from dali_torch.errors import RowError
+from dali_torch.native.jit import I64
+from dali_torch.order.draws import Draws
+
+if TYPE_CHECKING:
+    from dali_torch.images.pipeline import Pipeline
+
+
+def leaves(batch: Any) -> list[Any]:
+    """A leaf's place in this list is its tag, which sets its draws apart from the other columns'."""
+    found: list[Any] = []
+    map_columns(found.append, batch)
+    return found
+
+
+def _by_files(columns: list[Any]) -> list[dict[int, Pictures]]:
+    """The `Pictures` among some columns by their tags, in groups that share their files."""
+    groups: dict[tuple[int, str], dict[int, Pictures]] = defaultdict(dict)
+    for tag, column in enumerate(columns):
+        if isinstance(column, Pictures):
+            groups[id(column.files), column.mode][tag] = column
+    return list(groups.values())
+
+
+class _Recipe:
+    """The work on the batches of one dataset, planned from `outline`, which is one such batch."""
+
+    def __init__(self, outline: Any, target: Target, resident: bool) -> None:
+        columns = leaves(outline)
+        self.target, self._resident, self.shape = target, resident, repr(map_columns(lambda _: 0, outline))
+        self.pipelines = list(map(self._plan, _by_files(columns)))
+        self.values = {tag: column for tag, column in enumerate(columns) if isinstance(column, Values)}
+        self._seeders = {tag: Seeder(column.function) for tag, column in self.values.items() if column.function}
+
+    def _plan(self, group: dict[int, Pictures]) -> Pipeline:
+        from dali_torch.images.pipeline import Pipeline  # It imports torchvision, which takes seconds.
+
+        return Pipeline(group, self.target, self._resident)
+
+    def _pipeline(self, group: dict[int, Pictures]) -> Pipeline:
+        """A user's source may give other transforms than its outline had."""
+        transforms, mode = [column.transform for column in group.values()], next(iter(group.values())).mode
+        for pipeline in self.pipelines:
+            same = pipeline.plans.keys() == group.keys() and pipeline.mode == mode
+            if same and all(map(operator.is_, pipeline.transforms, transforms)):
+                return pipeline
+        return self._plan(group)
+
+    def run(self, batch: Any, draws: Draws, allocate: Allocate, pictures: bool = True) -> Any:
+        if isinstance(batch, Values):  # Whole samples.
+            return self._collate(batch, 0, draws, allocate)
+        columns = leaves(batch)
+        made = {
+            tag: self._collate(column, tag, draws.child(tag) if column.function else draws, private)
+            for tag, column in enumerate(columns)
+            if isinstance(column, Values)
+        }
+        for group in _by_files(columns) if pictures else ():
+            made |= self._pipeline(group).run(next(iter(group.values())).files, draws, allocate)
+        if not made:
+            return batch
+        finished = (made.get(tag, column) for tag, column in enumerate(columns))
+        return map_columns(lambda _: next(finished), batch)
+
+    def _collate(self, column: Values, tag: int, draws: Draws, allocate: Allocate) -> Any:
+        rows, stacks = column.rows, self.target.output is Output.BATCH
+        if isinstance(rows, np.ndarray) and stacks and not column.function:
+            return torch.from_numpy(rows)
+        integers = isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype == np.int64
+        items = Items(rows.tolist() if integers else rows)
+        if column.function:
+            as_items = self.target.output is Output.ITEMS
+            with nullcontext(lambda key: None) if as_items else self._seeders[tag].borrowed() as seed:
+                for row, key in enumerate(draws.keys.tolist()):
+                    seed(key)
+                    items[row] = call([column.function], items[row], row)
+        return stack(items, allocate, self.target.channels_last) if stacks else items
+
+
+class Stage:
+    """For a source with one outline for each of its datasets. Several threads may use it at once.
+
+    If `resident`, it runs in the training process, and may keep an array of pictures on the device.
+    """
+
+    def __init__(self, outlines: Sequence[Any], target: Target, resident: bool = False) -> None:
+        self._target, self._until_merged = target, Recycled()
+        recipes = [_Recipe(outline, target, resident and len(outlines) == 1) for outline in outlines]
+        # Pictures that all go the same way are joined while they are bytes, and are then made once, in their places.
+        plans = [(recipe.shape, [pipeline.key for pipeline in recipe.pipelines]) for recipe in recipes]
+        self._joins_bytes = target.output is not Output.ITEMS and all(plan == plans[0] for plan in plans)
+        if not self._joins_bytes and not target.on_host:
+            # Pixels can be joined before the device's transforms only if those are the same for all.
+            ops = [[own.ops for each in recipe.pipelines for own in each.plans.values()] for recipe in recipes]
+            device = target.device if all(each == ops[0] for each in ops) else torch.device("cpu")
+            recipes = [_Recipe(outline, replace(target, device=device, decode="host"), False) for outline in outlines]
+        self._recipes = recipes
+        self.pipelines = [pipeline for recipe in recipes for pipeline in recipe.pipelines]
+        values = [column for recipe in recipes for column in recipe.values.values()]
+        functions = any(column.function for column in values)
+        #: Whether it runs code of the user's that we do not know.
+        self.users_code = functions or any(own.unknown for each in self.pipelines for own in each.plans.values())
+        #: Whether it seeds the global generators, and so must not run in a thread of ours.
+        self.seeds_globals = functions or any(pipeline.per_sample for pipeline in self.pipelines)
+        #: Whether any samples are sure to stack, so that small batches may be made together.
+        self.fixed_size = (
+            self._joins_bytes
+            and all(pipeline.fixed_size for pipeline in self.pipelines)
+            and all(isinstance(column.rows, np.ndarray) and not column.function for column in values)
+        )
+
+    def summaries(self) -> list[dict[int, str]]:
+        """For each dataset, how the transform of each column of pictures is split."""
+        return [
+            {tag: own.summary for pipeline in recipe.pipelines for tag, own in pipeline.plans.items()}
+            for recipe in self._recipes
+        ]
+
+    def run(self, batch: Any, draws: Draws, allocate: Allocate) -> Any:
+        """The batch, maybe with `Unfinished` columns. Raises `BadRow`, `Mismatch` or `TransformFailed` about a row."""
+        if not isinstance(batch, Parts):
+            return self._recipes[0].run(batch, draws, allocate)
+        made, groups = [], [rows for _, rows, _ in batch.parts]
+        memory = self._until_merged if self._target.output is Output.BATCH else private
+        for number, rows, part in batch.parts:
+            try:
+                made.append(self._recipes[number].run(part, draws[rows], memory, pictures=not self._joins_bytes))
+            except RowError as error:
+                error.row = int(rows[error.row])
+                raise
+        if not self._joins_bytes and self._target.output is not Output.BATCH:
+            made = [Items(samples(part)) for part in made]  # Samples that are wanted one by one may differ.
+        try:
+            merged = map_columns(_Merge(groups, self._target, allocate), *made)
+        except Mismatch as mismatch:
+            mismatch.row = int(groups[mismatch.row][0])
+            raise
+        return self._recipes[batch.parts[0][0]].run(merged, draws, allocate) if self._joins_bytes else merged
+
+
+class _Merge:
+    """Joins the datasets' parts of a column. `groups` holds the rows of each."""
+
+    def __init__(self, groups: list[I64], target: Target, allocate: Allocate) -> None:
+        self._groups, self._target, self._allocate = groups, target, allocate
+        self._order = np.concatenate(groups).argsort()
+        self._files: dict[int, Any] = {}  # Columns that shared their files still do.
+
+    def __call__(self, *parts: Any) -> Any:
+        first, order = parts[0], self._order
+        if isinstance(first, Pictures):
+            if id(first.files) not in self._files:
+                self._files[id(first.files)] = self._joined([part.files for part in parts])
+            return replace(first, files=self._files[id(first.files)])
+        pixels = isinstance(first, torch.Tensor) and first.ndim == 4
+        if self._target.output is not Output.BATCH and any(isinstance(part, Items) for part in parts):
+            # One dataset may have stacked what another has not.
+            return take(Items(sample for part in parts for sample in samples(part)), order)
+        if not pixels:
+            return take(concatenate(*parts), order)
+        concatenate(*(part[:0] if isinstance(part, torch.Tensor) else part for part in parts))  # Checks the forms.
+        out = self._allocate(len(order), tuple(first.shape[1:]), first.dtype, self._target.channels_last)
+        for rows, part in zip(self._groups, parts, strict=True):
+            for row, picture in zip(rows.tolist(), part, strict=True):
+                out[row] = picture
+        return out
+
+    def _joined(self, files: list[Any]) -> Any:
+        if isinstance(files[0], ArrayRows):
+            return ArrayRows(np.concatenate([each.data[each.ids] for each in files]), self._order)
+        return take(Items(chain(*files)), self._order)

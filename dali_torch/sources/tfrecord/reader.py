@@ -1,0 +1,71 @@
+"""Records, parsed into the columns that a nest of features asks for."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dali_torch.batch.deferred import Pictures
+from dali_torch.batch.features import Feature, Image, flatten
+from dali_torch.formats.example.parser import Parser
+from dali_torch.sources.reader import Reader, Request
+from dali_torch.sources.records import Records
+from dali_torch.storage.local import OpenFiles
+
+_GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
+
+
+class RecordReader(Reader):
+    pinned = True  # A file that has changed is an error.
+
+    def __init__(self, records: Records, features: Any, fingerprint: str, replaces: bool) -> None:
+        self._features, self._structure = flatten(features)
+        self._records, self._files = records, OpenFiles(records.files, records.mean_size)
+        self._images = {tag: each for tag, each in enumerate(self._features) if isinstance(each, Image)}
+        self.size, self.block, self.remote_bytes = records.count, records.block, records.remote_bytes
+        self.replaces, self.takes_gil = replaces, bool(self._images)
+        self.grain = int(np.clip(_GRAIN_BYTES / max(records.mean_size, 1), 1, _GRAIN_RECORDS))
+        self._fingerprint = fingerprint
+        self.locate, self.remote_sizes, self.ranges = records.locate, records.remote_sizes, records.ranges  # type: ignore[method-assign]
+
+    @cached_property
+    def _parser(self) -> Parser:
+        return Parser(self._features)
+
+    def reads(self, features: Any, replaces: bool) -> bool:
+        """Whether it is the reader for these very features."""
+        flat, structure = flatten(features)
+        same = list(map(id, flat)) == list(map(id, self._features)) and repr(structure) == repr(self._structure)
+        return same and replaces == self.replaces
+
+    def _batch(self, columns: list[Any]) -> Any:
+        files: dict[str, Any] = {}
+        for tag, image in self._images.items():
+            columns[tag] = Pictures(files.setdefault(image.key, columns[tag]), image.transform, image.mode)
+        return self._structure.rebuild(columns)
+
+    def read(self, request: Request) -> Any:
+        with request.timing("read"):
+            payloads = self._records.read(request, self._files)
+        with request.timing("parse"):
+            return self._batch(self._parser.parse(*payloads))
+
+    def outlines(self) -> list[Any]:
+        return [self._batch([object() for _ in self._features])]
+
+    def column_names(self) -> list[dict[int, str]]:
+        return [{tag: image.key for tag, image in self._images.items()}]
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def key(self) -> object:
+        plain: list[Feature] = [Image(each.key) if isinstance(each, Image) else each for each in self._features]
+        return id(self._records), plain, repr(self._structure), self.replaces
+
+    def warm(self) -> None:
+        nothing = np.empty(0, np.int64)
+        self._parser.parse(np.zeros(8, np.uint8), nothing, nothing)
+        self._records.warm()
