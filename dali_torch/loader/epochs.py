@@ -115,8 +115,7 @@ class Epochs:
         return None
 
     def lead(self, current: Pass) -> None:
-        self.cursor.lead(current)
-        if self._notes:
+        if self.cursor.lead(current) and self._notes:
             self._notes.write(self.cursor)
 
     def check_company(self, dealing: Dealing, current: Pass) -> None:

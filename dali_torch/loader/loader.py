@@ -135,13 +135,11 @@ class Loader:
                             epochs.check_company(dealing, current)
                             self._swap_idle((key, engine)) if kept else engine.close()  # type: ignore[arg-type,union-attr]
                             engine = None
-                        if epochs.cursor.passes[-1:] != [current] and not current.superseded:
-                            epochs.lead(current)
+                        epochs.lead(current)
                         keep = bool(options.persistent)
                         yield batch, current, schedule.reached(step), step == end
                         del batch
-            if not current.steps:
-                epochs.lead(current)
+            epochs.lead(current)
             current.complete = True
         finally:
             if engine and keep and not engine.closed and not self._idle:

@@ -150,13 +150,15 @@ class Cursor:
         own = Repeat(0, (count,) * world_size, (salt,) * world_size)
         return replace(template, seed=self.seed, number=split, repeats=(own,))
 
-    def lead(self, current: Pass) -> None:
-        """`current` is about to deliver a batch, and the latest one came from another pass."""
-        if not current.superseded:
-            current.interruptions = 0
-            self.passes = [each for each in self.passes if each.running and each is not current] + [current]
-            if not current.start:  # `set_epoch` may have announced it again.
-                self.count = max(self.count, current.order.number + current.order.repeats[0].counts[0] + 1 - self.split)
+    def lead(self, current: Pass) -> bool:
+        """Note that `current` goes on. Tells whether that is news, since the latest step was another pass's."""
+        if current.superseded or (self.passes and self.passes[-1] is current):
+            return False
+        current.interruptions = 0
+        self.passes = [each for each in self.passes if each.running and each is not current] + [current]
+        if not current.start:  # `set_epoch` may have announced it again.
+            self.count = max(self.count, current.order.number + current.order.repeats[0].counts[0] + 1 - self.split)
+        return True
 
     def close(self, current: Pass) -> None:
         current.closed = True
