@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dali_torch.datasets.folder import ImageList as ImageList
     from dali_torch.datasets.mix import Mix as Mix
     from dali_torch.datasets.tfrecord import TFRecordDataset as TFRecordDataset
+    from dali_torch.datasets.weighted import Weighted as Weighted
     from dali_torch.errors import DataError as DataError
     from dali_torch.integrations.dali import DALIClassificationIterator as DALIClassificationIterator
     from dali_torch.integrations.dali import DALIGenericIterator as DALIGenericIterator
@@ -37,6 +38,7 @@ _MODULES = {
     "datasets.folder": ("ImageFolder", "ImageList"),
     "datasets.mix": ("Mix",),
     "datasets.tfrecord": ("TFRecordDataset",),
+    "datasets.weighted": ("Weighted",),
     "errors": ("DataError",),
     "batch.deferred": ("Pictures",),
     "batch.features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),

@@ -6,7 +6,7 @@ settings:                        # The script's own, checked against its datacla
 data:
   train:
     source:
-      type: tfrecord             # Or cifar10, cifar100, folder, list, mix. The other keys are the class's arguments.
+      type: tfrecord             # Or cifar10, cifar100, folder, list, mix, weighted, with the class's arguments.
       path: ${settings.root}/train-*
       features:                  # A list gives batches that are tuples, and a mapping gives dicts.
         - {type: Image, key: image/encoded}
@@ -62,6 +62,7 @@ _SOURCES = {
     "folder": "ImageFolder",
     "list": "ImageList",
     "mix": "Mix",
+    "weighted": "Weighted",
 }
 _FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record")
 # These take Python objects, which only the caller can give.
@@ -309,7 +310,12 @@ def _source(spec: Any, transform: Any) -> Callable[[], Any]:
     source = getattr(dt, _SOURCES[kind])
     if "transforms" in arguments:
         transform = _compose(arguments.pop("transforms"))
+    inner = arguments.pop("dataset", None) if kind == "weighted" else None
     _check_arguments(arguments, source)
+    if kind == "weighted":
+        with _at("dataset"):
+            whole = _source(inner, transform)
+        return lambda: source(whole(), **arguments)
     if kind == "mix":
         parts = []
         for number, part in enumerate(_list(arguments.pop("datasets"))):

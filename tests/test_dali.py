@@ -60,7 +60,8 @@ def test_agrees_with_real_dali(tmp_path):
 @pytest.mark.parametrize(
     ("policy", "size", "expected"),
     [
-        (None, 4, [[[0, 3, 6], [1, 4, 7], [2, 5, 8]], [[9, 2, 5], [0, 3, 6], [1, 4, 7]]]),
+        (None, 4, [[[0, 3], [1, 4], [2, 5]], [[6, 9], [7], [8]]]),
+        (LastBatchPolicy.FILL, 4, [[[0, 3, 6], [1, 4, 7], [2, 5, 8]], [[9, 2, 5], [0, 3, 6], [1, 4, 7]]]),
         (LastBatchPolicy.DROP, 3, [[[0, 3, 6], [1, 4, 7], [2, 5, 8]]]),
         (LastBatchPolicy.PARTIAL, 4, [[[0, 3], [1, 4], [2, 5]], [[6, 9], [7], [8]]]),
     ],

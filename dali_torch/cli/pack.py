@@ -18,6 +18,7 @@ from dali_torch.formats.tfrecord.index import format_index
 from dali_torch.images.decode import Encoded
 from dali_torch.native.jit import I64
 from dali_torch.order.sampling import Epoch
+from dali_torch.sources.tfrecord.packed import LABEL_KEY, format_labels
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.parallel import Chunks, in_parallel
 from dali_torch.storage.paths import Finder
@@ -38,15 +39,18 @@ def run(folder: str, out: str, name: str, shards: int | None, seed: int) -> Resu
     uris = [inside(out, f"{name}-{number:05d}-of-{shards:05d}.tfrecord") for number in range(shards)]
     classes = inside(out, f"{name}-classes.txt")
     written: list[str] = []
+    labels: dict[str, tuple[int, list[int]]] = {}
 
     def work(number: int, chunks: Chunks) -> None:
         bounds = _write_shard(uris[number], pictures, parts[number], chunks)
         written.append(uris[number])
         write(f"{uris[number]}.idx", format_index(bounds))
         written.append(f"{uris[number]}.idx")
+        labels[uris[number].rpartition("/")[2]] = int(bounds[-1]), [pictures.labels[each] for each in parts[number]]
 
     try:
         in_parallel("Packing", work, range(shards), size)
+        write(inside(out, f"{name}-labels.json"), format_labels(dict(sorted(labels.items()))))
         write(classes, os.fsencode("".join(f"{each}\n" for each in pictures.classes)))
     except BaseException:
         for uri in written:  # Some of the shards would pass for the whole dataset.
@@ -88,7 +92,7 @@ def _write_shard(uri: str, pictures: Pictures, ids: I64, chunks: Chunks) -> I64:
             writer.write(
                 {
                     "image/encoded": (content, "byte"),
-                    "image/class/label": (label, "int"),
+                    LABEL_KEY: (label, "int"),
                     "image/class/text": (os.fsencode(pictures.classes[label]), "byte"),
                     "image/filename": (os.fsencode(file.uri.removeprefix(pictures.root)), "byte"),
                     "image/height": (height, "int"),

@@ -5,21 +5,26 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import xxhash
 from torch.utils.data import IterableDataset
 
 from dali_torch.batch.columns import map_columns
-from dali_torch.batch.deferred import Transform
-from dali_torch.batch.features import Image, Keyed, flatten
+from dali_torch.batch.deferred import Target, Transform
+from dali_torch.batch.features import Image, Int64, Keyed, flatten
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.mix import Addable
 from dali_torch.errors import DataError
 from dali_torch.formats.example.explain import list_keys
 from dali_torch.formats.example.infer import Survey, resolve, survey
-from dali_torch.sources.reader import Reader
+from dali_torch.loader.batches import BatchMaker
+from dali_torch.order.draws import Draws
+from dali_torch.sources.reader import Reader, Request
 from dali_torch.sources.records import Records
+from dali_torch.sources.tfrecord import packed
 from dali_torch.sources.tfrecord.reader import RecordReader
 from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.paths import Paths
@@ -115,6 +120,24 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
                 digest.update(payload)
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """The classes' names, for records that `dali-torch pack` wrote."""
+        if (classes := packed.read_classes(self.records.names)) is None:
+            raise AttributeError("Only records that `dali-torch pack` wrote have classes and targets.")
+        return classes
+
+    @cached_property
+    def targets(self) -> list[int]:
+        """The class of each record, for records that `dali-torch pack` wrote. For others, it can be assigned."""
+        if self.classes and (
+            noted := packed.read_labels(self.records.names, [file.size for file in self.records.files])
+        ):
+            return noted
+        maker = BatchMaker(RecordReader(self.records, Int64(packed.LABEL_KEY), "", False), Target())
+        pieces = np.split(np.arange(self.records.count), range(maker.grain, self.records.count, maker.grain))
+        return [label for ids in pieces for label in maker.make(Request(ids), Draws.at(0, ids)).batch.tolist()]
 
     def _pictures(self) -> list[Image]:
         return [feature for feature in flatten(self.features)[0] if isinstance(feature, Image)]

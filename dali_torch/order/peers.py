@@ -83,6 +83,7 @@ class _PassNote(NamedTuple):
     steps: int
     running: bool
     complete: bool
+    leading: bool  # Whether its own rank takes it for the training loop's.
 
 
 class _Note(NamedTuple):
@@ -99,12 +100,13 @@ class _Note(NamedTuple):
         passes = [each for each in reversed(self.passes) if each[:2] == own[:2]]
         active = [each for each in passes[:1] if each.running]  # Its position is only noted when it stops or pauses.
         level = [each for each in passes if each.position == own.position and each not in active]
+        level.sort(key=lambda each: not each.leading)
         ahead = [each for each in passes if each.passes_before == own.passes_before and each.position > own.position]
         # A pause after one step is an iterator that was kept, if another pass is active.
         return next(iter(active + level + ahead if own.steps == 1 else level + active + ahead), None)
 
 
-def _noted(each: Pass) -> _PassNote:
+def _noted(each: Pass, leading: bool = True) -> _PassNote:
     own = each.order.repeats[-1]
     return _PassNote(
         each.order.number,
@@ -115,6 +117,7 @@ def _noted(each: Pass) -> _PassNote:
         each.steps,
         each.running,
         each.complete,
+        leading,
     )
 
 
@@ -157,7 +160,7 @@ class Notes:
     def _own(self, cursor: Cursor) -> _Note:
         leading = cursor.leading()[0]
         unfinished = cursor.count - cursor.completed - bool(leading and not leading.closed and not leading.start)
-        passes = list(map(_noted, cursor.passes))
+        passes = [_noted(each, each is leading) for each in cursor.passes]
         return _Note(
             self._generation, cursor.split, cursor.count, unfinished, cursor.upcoming()[1], cursor.own_seed, passes
         )
@@ -196,8 +199,9 @@ class Notes:
                 salt = 0 if under_way.start else salt_of(note.seed, under_way.split, before)
                 other, begun = under_way._replace(passes_before=before, salt=salt), begun + (not under_way.start)
             elif not other or other.complete:  # It may be a pass ahead or behind.
-                begun = own.passes_begun + (note.unfinished - own.unfinished) * (note.split == own.split)
-            counts.append(max(begun, 0))
+                alike = own.passes_begun + (note.unfinished - own.unfinished) * (note.split == own.split)
+                begun = max(alike, begun - sum(each.running for each in note.passes[-1:]))
+            counts.append(begun)
             seeds.append(note.seed)
             passes.append(other)
         order, breaks = state.order, current.breaks if current else own.breaks

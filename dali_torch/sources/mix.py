@@ -100,7 +100,7 @@ class MixReader(Reader):
         for number, rows, turns in self._turns(epoch, places, counts):
             reader = self._readers[number]
             # A dataset that an epoch does not use up keeps one order, so that all its samples come equally often.
-            order = 0 if self._counts[number] % len(reader) else epoch.number
+            order = 0 if self._counts[number] % len(reader) and not reader.renews else epoch.number
             own = Epoch(hash_of(epoch.seed, number), order, epoch.shuffle, epoch.lanes)
             ids[rows] = self._bases[number] + reader.stream(own, turns, None if counts is None else counts[rows])
         return ids

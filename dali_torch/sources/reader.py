@@ -50,6 +50,7 @@ class Reader:
     remote_bytes = 0.0  # The mean, over an epoch's samples, of the bytes that must be fetched.
     users_code = False  # Whether it runs the user's code, or holds objects that the user can change unseen.
     takes_gil = False  # Whether it takes the GIL for each sample, and so belongs in processes.
+    renews = False  # Whether each epoch has other samples, and not only another order.
     pinned = False  # Whether its samples cannot change, so that they may be read before their pass starts.
 
     def read(self, request: Request) -> Any:

@@ -13,14 +13,29 @@ from dali_torch.native.jit import I64
 from dali_torch.order.sampling import Epoch
 from dali_torch.sources.reader import Reader
 
+# What concerns ids, and not indexes, is as for the whole.
+_DELEGATED = (
+    *("size", "replaces", "grain", "block", "remote_bytes", "users_code", "takes_gil", "pinned"),
+    *("read", "outlines", "locate", "column_names", "warm", "remote_sizes", "ranges"),
+)
 
-class SubsetReader(Reader):
-    """Ids are those of the whole. Indexes, which samplers give, count the subset's samples."""
 
-    def __init__(self, whole: Reader, indices: Any, frozen: bool) -> None:
-        self._whole, self._indices = whole, np.array(np.asarray(indices), np.int64) if frozen else indices
+class ChoosingReader(Reader):
+    """Chooses among another reader's samples. Ids are those of the whole. Indexes, which samplers give, are its own."""
+
+    def __init__(self, whole: Reader) -> None:
+        self._whole = whole
         for name in _DELEGATED:
             setattr(self, name, getattr(whole, name))
+
+    def may_replace(self, sample: int) -> bool:
+        return self.replaces or self._whole.may_replace(sample)
+
+
+class SubsetReader(ChoosingReader):
+    def __init__(self, whole: Reader, indices: Any, frozen: bool) -> None:
+        super().__init__(whole)
+        self._indices = np.array(np.asarray(indices), np.int64) if frozen else indices
 
     @cached_property
     def _ids(self) -> I64:
@@ -41,7 +56,7 @@ class SubsetReader(Reader):
 
     def stream(self, epoch: Epoch, places: I64, counts: I64 | None) -> I64:
         ids = self._sorted if epoch.lanes and epoch.shuffle else self._ids  # Sorted, neighbours on disk stay together.
-        return ids[epoch.stream(places, len(ids), self._whole.block)]
+        return ids[epoch.stream(places, len(ids), self.block)]
 
     def ids_of(self, indexes: I64) -> I64:
         rows, indices = super().ids_of(indexes), self._indices
@@ -50,10 +65,3 @@ class SubsetReader(Reader):
 
     def substitute(self, sample: int, fraction: float) -> int:
         return int(self._ids[int(fraction * len(self))])
-
-
-# What concerns ids, and not indexes, is as for the whole.
-_DELEGATED = (
-    *("size", "replaces", "grain", "remote_bytes", "users_code", "takes_gil", "pinned"),
-    *("read", "outlines", "locate", "column_names", "warm", "remote_sizes", "ranges", "may_replace"),
-)

@@ -96,7 +96,7 @@ def test_cifar_in_threads_equals_cifar_in_the_callers_thread(tmp_path):
 def test_workers_never_send_all_of_cifar_to_the_device(tmp_path, monkeypatch):
     data = cifar(tmp_path, 90, NORMALISED)
     data.target_transform = int
-    monkeypatch.setattr("dali_torch.images.views._Resident.__call__", lambda *_: pytest.fail("All were sent."))
+    monkeypatch.setattr("dali_torch.images.pipeline._Resident.__call__", lambda *_: pytest.fail("All were sent."))
     batches = list(dt.DataLoader(data, 45, num_workers=2, device="meta"))
     assert [(images.shape, images.dtype) for images, _ in batches] == [((45, 3, 24, 24), torch.float32)] * 2
 

@@ -1,16 +1,11 @@
-import pickle
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
 from torchvision import transforms as T
 
 import dali_torch as dt
-from dali_torch.batch.deferred import Target
-from dali_torch.order.draws import Draws
-from dali_torch.sources.reader import Request
 from tests.records import example, write_records
 from tests.sources import AUGMENT, assert_same, cifar, image_folder, labels, numbers, picture_files, pictures
 
@@ -51,21 +46,22 @@ def test_rows_of_different_kinds_of_source_stay_with_their_labels(tmp_path, work
     assert [tuple(images.shape) for images, _ in on_device] == [(20, 3, 16, 16), (7, 3, 16, 16)]
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_the_sources_memory_is_reused_and_batches_do_not_share_it(tmp_path, channels_last):
-    features = dt.Image("image", AUGMENT), dt.Image("image", T.CenterCrop((8, 12))), dt.Int64("id")
+@pytest.mark.parametrize("layout", [None, torch.channels_last])
+@pytest.mark.parametrize("alike", [True, False], ids=["joined as bytes", "joined as pixels"])
+def test_a_nested_mix_gives_what_one_dataset_of_its_files_gives(tmp_path, layout, alike):
+    def features(crop):
+        return dt.Image("image", AUGMENT), dt.Image("image", crop), dt.Int64("id")
+
+    crop = T.CenterCrop((8, 12))
+    same_pixels = crop if alike else T.Compose([T.CenterCrop((10, 14)), crop])
     files = [picture_files(tmp_path, 8, first) for first in (0, 8, 16)]
-    parts = [dt.TFRecordDataset(paths, features=features) for paths in files]
-    whole = dt.TFRecordDataset([path for paths in files for path in paths], features=features)
-    target = Target(channels_last=channels_last)
-    reader = pickle.loads(pickle.dumps((parts[0] + parts[1] + parts[2]).reader(target)))
-    requests = [Request(np.array([16, 0, 8, 1]) + n, Draws.at(n, np.arange(4))) for n in range(3)]
-    expected, batches = list(map(whole.reader(target).read, requests)), [reader.read(requests[0])]
-    memories = [scratch.memory for scratch in reader._reused._scratches]
-    batches += map(reader.read, requests[1:])
-    assert len(memories) == 4  # Two views each, of the inner Mix and of the last part.
-    assert [scratch.memory for scratch in reader._reused._scratches] == memories
-    assert_same(batches, expected)
+    parts = [
+        dt.TFRecordDataset(paths, features=features(each))
+        for paths, each in zip(files, [crop, crop, same_pixels], strict=True)
+    ]
+    whole = dt.TFRecordDataset([path for paths in files for path in paths], features=features(crop))
+    options = {"batch_sampler": [[16 + n, n, 8 + n, 1 + n] for n in range(3)], "seed": 0, "memory_format": layout}
+    assert_same(*(list(dt.DataLoader(data, **options)) for data in (parts[0] + parts[1] + parts[2], whole)))
 
 
 def test_samples_that_are_not_stacked_may_differ_between_sources(tmp_path):
@@ -73,7 +69,7 @@ def test_samples_that_are_not_stacked_may_differ_between_sources(tmp_path):
         pictures(tmp_path, 8, transform=T.CenterCrop(16)),
         pictures(tmp_path, 8, 100, transform=T.CenterCrop(9)),
         pictures(tmp_path, 8, 200, transform=lambda image: image),
-        cifar(tmp_path, 5, T.CenterCrop(16)),
+        cifar(tmp_path, 5, T.Compose([T.CenterCrop(16), T.PILToTensor()])),
     ]
     mix, expected = dt.Mix(parts), [sample for part in parts for sample in part]
     assert_same(list(mix), expected)

@@ -23,7 +23,9 @@ def test_a_truncated_jpeg_raises_by_default(tmp_path):
 def test_substitutes_are_marked_reported_and_the_same_for_any_workers(tmp_path):
     data, runs = pictures(tmp_path, 100, bad=[11], on_error="replace"), []
     for workers in (0, 2):
-        loaders = [dt.DataLoader(data, 20, True, num_workers=workers, rank=rank, world_size=2) for rank in range(2)]
+        loaders = [
+            dt.DataLoader(data, 20, True, num_workers=workers, seed=0, rank=rank, world_size=2) for rank in range(2)
+        ]
         with pytest.warns(UserWarning, match="b, record 4"):
             ranks = [list(loader.with_info()) for loader in loaders]
         steps = ranks[0] + ranks[1]
@@ -59,7 +61,7 @@ def test_many_bad_samples_do_not_each_cost_a_whole_read(tmp_path, monkeypatch):
     ((batch, info),) = dt.DataLoader(data, 10_000, seed=0, num_workers=0).with_info()
     assert sum(rows) < 7 * len(data)
     assert (~info.valid).nonzero().ravel().tolist() == list(range(0, 10_000, 100))
-    monkeypatch.setattr("dali_torch.datasets.tfrecord._GRAIN_RECORDS", 100)
+    monkeypatch.setattr("dali_torch.sources.tfrecord.reader._GRAIN_RECORDS", 100)
     assert labels(dt.DataLoader(data, 100, seed=0)) == batch.tolist() == info.ids.tolist()
 
 

@@ -1,5 +1,7 @@
 """A Subset whose indices are reordered in place between epochs."""
 
+import multiprocessing
+
 import numpy as np
 import pytest
 import torch
@@ -28,10 +30,10 @@ def test_worker_processes_are_replaced_only_after_a_change(tmp_path):
     part = Subset(pictures(tmp_path, 9), [1, 2, 3, 4])
     with dt.DataLoader(part, 2, num_workers=2) as loader:
         assert labels(loader) == [1, 2, 3, 4]
-        engine = loader._feed._engine
-        assert labels(loader) == [1, 2, 3, 4] and loader._feed._engine is engine
+        workers = set(multiprocessing.active_children())
+        assert labels(loader) == [1, 2, 3, 4] and set(multiprocessing.active_children()) == workers
         part.indices.reverse()
-        assert labels(loader) == [4, 3, 2, 1] and loader._feed._engine is not engine
+        assert labels(loader) == [4, 3, 2, 1] and set(multiprocessing.active_children()) != workers
 
 
 def test_state_and_indexing_follow_the_new_order(tmp_path):

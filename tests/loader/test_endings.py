@@ -149,11 +149,12 @@ def test_a_failed_copy_that_nobody_asked_for_frees_its_memory_once(tmp_path, mon
     monkeypatch.setattr(Transfer, "send_load", lambda *given: 1 / 0 if next(calls) == 1 else send(*given))
     with dt.DataLoader(data, 64, num_workers=1, persistent_workers=True, seed=0) as loader:
         next(iter(loader))
-        loader._feed._engine._loads[0].assembled.exception()
+        (engine,) = loader._loader._engines
+        engine._loads[0].assembled.exception()
         loader.set_epoch(0)
         assert_same(list(loader), list(dt.DataLoader(data, 64, num_workers=0, seed=0)))
         gc.collect()
-        free = loader._feed._engine._slabs._free
+        free = engine.slabs._free
         assert len(set(free)) == len(free)
 
 

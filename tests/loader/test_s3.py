@@ -78,7 +78,7 @@ def budget(monkeypatch):
 @pytest.fixture
 def short_loads(monkeypatch):
     """Loads that are far shorter than a window, as they are with real sizes."""
-    monkeypatch.setattr("dali_torch.datasets.tfrecord._GRAIN_RECORDS", 8)
+    monkeypatch.setattr("dali_torch.sources.tfrecord.reader._GRAIN_RECORDS", 8)
 
 
 def checked(batches):
@@ -289,7 +289,7 @@ def test_many_shards_take_one_listing(bucket, proxy, tmp_path):
 
 
 def staged_bytes(loader):
-    return os.fstat(loader._feed._engine._job.staging.descriptor).st_blocks * 512
+    return os.fstat(next(iter(loader._loader._engines))._runner.staging.descriptor).st_blocks * 512
 
 
 def test_staging_stays_in_the_budget_with_records_larger_than_it(bucket, tmp_path, budget, short_loads):
