@@ -71,7 +71,7 @@ class Mark:
         self.value = value
 
     def __call__(self, picture):
-        pixels = picture.numpy().copy()
+        pixels = np.asarray(picture).copy()
         pixels[0, 0, 1], pixels[0, 1, 0] = self.value, GLOBALS["value"]
         draws = np.array([torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()])
         pixels[:, 2:4, :4] = draws.view(np.uint8).reshape(3, 2, 4)
@@ -179,10 +179,11 @@ class Program:
         self.loader = self.new_loader(layout, rank, options)
 
     def new_transform(self):
-        self.crop, *flips = self.augmentations()
+        steps = self.steps()
+        self.crop = steps[0]
         first = [unchanged] if self.setup.own_step == "first" else []
         last = [Mark(self.mark)] if self.setup.own_step else []
-        return T.Compose([*first, self.crop, *flips, T.PILToTensor(), *last])
+        return T.Compose([*first, *steps, *last])
 
     def source(self, name):
         dataset = self.open(self.root / self.setup.data / name)
@@ -270,8 +271,8 @@ class Program:
 class OurProgram(Program):
     Mix = dt.Mix
 
-    def augmentations(self):
-        return [T.RandomCrop(self.side), T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
+    def steps(self):
+        return [T.RandomCrop(self.side), T.RandomHorizontalFlip(), T.RandomVerticalFlip(), T.PILToTensor()]
 
     def open(self, path):
         options = {"download": False, "verify": False} if self.setup.data == "cifar" else {}
@@ -292,18 +293,28 @@ class OurProgram(Program):
         (self.dataset if on == "dataset" and hasattr(self.dataset, "set_epoch") else self.loader).set_epoch(epoch)
 
 
+class Corner:
+    """Stands in for the crop, the flips and `PILToTensor`, at a fraction of their cost. Draws are not compared."""
+
+    def __init__(self, side):
+        self.size = side, side
+
+    def __call__(self, picture):
+        return np.asarray(picture)[: self.size[0], : self.size[1]].transpose(2, 0, 1).copy()
+
+
 @cache
 def opened(path):
     return PIL.Image.open(path).convert("RGB")
 
 
 class TorchProgram(Program):
-    """Without a sampler, its loader gives all the samples in order. It skips the draws, which are not compared."""
+    """Without a sampler, its loader gives all the samples in order."""
 
     Mix = ConcatDataset
 
-    def augmentations(self):
-        return [T.CenterCrop(self.side)]
+    def steps(self):
+        return [Corner(self.side)]
 
     def open(self, path):
         options = {"loader": opened} if self.setup.data == "folder" else {}

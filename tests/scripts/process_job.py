@@ -93,7 +93,7 @@ def ctrl_c_at_any_time(root):
         batches = iter(loader)
         received.append(next(batches))
         with suppress(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + trial))
+            signal.setitimer(signal.ITIMER_REAL, 2e-6 * (1 + trial))
             received.extend(batches)  # One call, so that no signal falls between getting a batch and noting it.
             signal.setitimer(signal.ITIMER_REAL, 0)
         state = loader.state_dict()

@@ -157,15 +157,15 @@ def test_a_folders_files(library, root, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_cifars_data_and_targets_in_place(root, workers):
+@pytest.mark.parametrize(("name", "read"), [("data", numbers), ("targets", labels)])
+def test_cifar_edited_in_place(root, name, read, workers):
     dataset = cifar(root)
     loader = dt.DataLoader(dataset, 8, shuffle=True, num_workers=workers)
     for value in (50, 60, 70):
         assert len(list(loader)) == 5
         time.sleep(0.1)  # Workers that read the next pass early have time to.
-        dataset.data[:], dataset.targets[:] = value, [value] * SIZE
-        batches = list(loader)
-        assert numbers(batches) == labels(batches) == [value] * SIZE
+        getattr(dataset, name)[:] = value if name == "data" else [value] * SIZE
+        assert read(loader) == [value] * SIZE
 
 
 @pytest.mark.parametrize("mixin", [None, OpensItself])

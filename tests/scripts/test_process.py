@@ -74,13 +74,14 @@ def ask_a_child(question, meanwhile=lambda: None):
 
 
 @needs_fork
-def test_a_child_that_is_not_ours_keeps_its_collector_and_signals(root):
+@pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_child_that_is_not_ours_keeps_its_collector_and_signals(root, device):
     def settings():
         handlers, *others = process_settings()
         return repr(handlers), others
 
     before = settings()
-    with dt.DataLoader(folder(root), 8, num_workers=2) as loader:
+    with dt.DataLoader(folder(root), 8, num_workers=2, device=device) as loader:
         batches = iter(loader)
         next(batches)
         assert ask_a_child(settings) == before
