@@ -76,6 +76,9 @@ def ask_a_child(question, meanwhile=lambda: None):
 @needs_fork
 @pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_child_that_is_not_ours_keeps_its_collector_and_signals(root, device):
+    if device and not torch.cuda.device_count():
+        pytest.skip("needs a CUDA device")
+
     def settings():
         handlers, *others = process_settings()
         return repr(handlers), others
