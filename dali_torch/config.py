@@ -6,7 +6,7 @@ settings:                        # The script's own, checked against its datacla
 data:
   train:
     source:
-      type: tfrecord             # Or cifar10, cifar100, folder, mix. The other keys are the class's arguments.
+      type: tfrecord             # Or cifar10, cifar100, folder, list, mix. The other keys are the class's arguments.
       path: ${settings.root}/train-*
       features:                  # A list gives batches that are tuples, and a mapping gives dicts.
         - {type: Image, key: image/encoded}
@@ -52,7 +52,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 import dali_torch as dt
-from dali_torch.datasets.base import Dataset
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.paths import Finder
 
@@ -61,24 +60,51 @@ _SOURCES = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
     "folder": "ImageFolder",
+    "list": "ImageList",
     "mix": "Mix",
 }
 _FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record")
 # These take Python objects, which only the caller can give.
 _CODE = {
     *("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
-    *("transform", "target_transform", "is_valid_file"),
+    *("transform", "target_transform", "is_valid_file", "loader"),
 }
 _PLAIN_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": (int, float), "str": str, "None": type(None)}
 
 
 class ConfigError(ValueError):
-    """A mistake in a config or an override. The message names the file and the key."""
+    """A mistake in a config or an override. The message names the file and the key.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import ConfigError, load_config
+        >>> _ = Path("slip.yaml").write_text("dta: {}")
+        >>> try:
+        ...     load_config("slip.yaml")
+        ... except ConfigError as error:
+        ...     print(error)
+        slip.yaml: unknown key 'dta'. Did you mean 'data'?
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """`data` holds plain dicts and lists. `settings` is an instance of the caller's dataclass, or else a dict."""
+    """A checked config, as `load_config` returns it.
+
+    Args:
+        path: The file that it came from, which errors name.
+        data: The sections under the key `data`, by name, as plain dicts and lists.
+        settings: An instance of the dataclass that `load_config` was given, or else a dict.
+
+    Example:
+        >>> from dali_torch.config import Config
+        >>> config = Config("job.yaml", {"train": {"source": {"type": "folder", "root": "pictures"}}}, {"epochs": 5})
+        >>> config.first, config.settings["epochs"]
+        ('train', 5)
+    """
 
     path: str
     data: dict[str, Any]
@@ -93,7 +119,24 @@ class Config:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), settings: type | None = None) -> Config:
-    """Read a file, apply `key.sub=value` overrides, and check all of it. No dataset is opened."""
+    """Read a file, apply overrides, and check all of it. No dataset is opened.
+
+    Args:
+        path: The YAML file, local or remote.
+        overrides: Changes to it, each as `key.sub=value`.
+        settings: A dataclass, against which the values under the key `settings` are checked.
+
+    Raises:
+        ConfigError: The file or an override has a mistake.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> load_config("job.yaml", ["data.train.loader.batch_size=6"]).data["train"]["loader"]
+        {'batch_size': 6}
+    """
     path = os.fspath(path)
     with _at(path):
         tree = _read(path)
@@ -112,13 +155,40 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), set
 
 
 def build_dataset(config: Config, name: str) -> Any:
-    """The dataset of the section `data.name`, with its transforms."""
+    """The dataset of the section `data.name`, with its transforms.
+
+    Args:
+        config: What `load_config` returned.
+        name: The section's name, such as `"train"`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import build_dataset, load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> build_dataset(load_config("job.yaml"), "train").classes
+        ['cat', 'dog']
+    """
     with _at(config.path):
         return _named(config, name)[0]()
 
 
 def build_loader(config: Config, name: str, **overrides: Any) -> dt.DataLoader:
-    """The loader of the section `data.name`. `overrides` are DataLoader's arguments, and win over the file's."""
+    """The loader of the section `data.name`.
+
+    Args:
+        config: What `load_config` returned.
+        name: The section's name, such as `"train"`.
+        **overrides: Arguments of `DataLoader`, which win over the file's.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from dali_torch.config import build_loader, load_config
+        >>> text = "data: {train: {source: {type: folder, root: pictures}, loader: {batch_size: 4}}}"
+        >>> _ = Path("job.yaml").write_text(text)
+        >>> len(build_loader(load_config("job.yaml"), "train", batch_size=6))
+        2
+    """
     with _at(config.path):
         dataset, arguments = _named(config, name)
         arguments = {**arguments, **overrides, "dataset": overrides["dataset"] if "dataset" in overrides else dataset()}
@@ -194,11 +264,10 @@ def _typed(spec: Any, types: Collection[str]) -> tuple[str, dict[str, Any]]:
     return arguments.pop("type"), arguments
 
 
-def _check_arguments(arguments: dict[str, Any], *classes: type) -> None:
+def _check_arguments(arguments: dict[str, Any], cls: type) -> None:
     parameters = {
         name: parameter
-        for each in classes
-        for name, parameter in inspect.signature(each).parameters.items()
+        for name, parameter in inspect.signature(cls).parameters.items()
         if name not in _CODE and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
     _known(arguments, parameters)
@@ -240,7 +309,7 @@ def _source(spec: Any, transform: Any) -> Callable[[], Any]:
     source = getattr(dt, _SOURCES[kind])
     if "transforms" in arguments:
         transform = _compose(arguments.pop("transforms"))
-    _check_arguments(arguments, source, Dataset)
+    _check_arguments(arguments, source)
     if kind == "mix":
         parts = []
         for number, part in enumerate(_list(arguments.pop("datasets"))):
