@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 from pathlib import Path
 
 import torch
+
+# The ranks on this machine, as torchrun, DeepSpeed, Open MPI and MPICH count them.
+_LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def _variable(name: str) -> int | None:
@@ -23,12 +27,12 @@ def process_group() -> tuple[int, int] | None:
     return None
 
 
-def placement(rank: int | None, world_size: int | None, inherited: tuple[int, int] | None = None) -> tuple[int, int]:
-    """(rank, world size) from the arguments, else the process group, else torchrun's variables, else (0, 1)."""
+def placement(rank: int | None, world_size: int | None, known: tuple[int, int] | None = None) -> tuple[int, int]:
+    """(rank, world size) from the arguments, else `known`, the process group or torchrun's variables, else (0, 1)."""
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        found = process_group() or inherited or (_variable("RANK"), _variable("WORLD_SIZE"))
+        found = known or process_group() or (_variable("RANK"), _variable("WORLD_SIZE"))
         rank, world_size = found[0] if rank is None else rank, found[1] if world_size is None else world_size
     world_size = 1 if world_size is None else world_size
     if rank is None and world_size > 1:
@@ -41,7 +45,8 @@ def placement(rank: int | None, world_size: int | None, inherited: tuple[int, in
 def get_device(name: str | int | torch.device = "auto") -> torch.device:
     """This process's device. "auto" is the machine's accelerator, else the CPU.
 
-    A name without an index, such as "cuda", gets LOCAL_RANK as its index, or without that the current device's.
+    A name without an index, such as "cuda", is the current device if one other than 0 has been set. Otherwise its
+    index is LOCAL_RANK.
 
     Args:
         name: "auto", or anything that `torch.device` takes.
@@ -61,9 +66,7 @@ def get_device(name: str | int | torch.device = "auto") -> torch.device:
     count, index = torch.accelerator.device_count(), device.index
     if index is None:
         # A launcher that shows each rank only its own device still numbers the ranks.
-        index = 0 if count == 1 else _variable("LOCAL_RANK")
-    if index is None:
-        index = torch.accelerator.current_device_index()
+        index = 0 if count == 1 else torch.accelerator.current_device_index() or _variable("LOCAL_RANK") or 0
     if index >= count:
         raise RuntimeError(f"{device.type}:{index} does not exist: there are {count}. Start at most one rank a device.")
     return torch.device(device.type, index)
@@ -85,7 +88,37 @@ def _quota(root: Path) -> float:
     return quota
 
 
+def _slurm_tasks() -> int:
+    """The tasks that `srun` has started on this node. It lists them as in "8(x2),4"."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    return counts[min(_variable("SLURM_NODEID") or 0, len(counts) - 1)] if counts else 1
+
+
+def _local_ranks() -> int:
+    """The ranks on this machine. Lightning's launcher and `mp.spawn` do not say, and then it is an estimate."""
+    if count := next(filter(None, map(_variable, _LOCAL_COUNTS)), None):
+        return count
+    if (tasks := _slurm_tasks()) > 1:
+        return tasks
+    ranks = group[1] if (group := process_group()) else _variable("WORLD_SIZE") or 1
+    host = os.environ.get("MASTER_ADDR", "")
+    if ranks == 1 or host in ("localhost", "::1") or host.startswith("127."):
+        return ranks
+    return min(ranks, torch.accelerator.device_count() or (1 if host else ranks))
+
+
+def _affinity(process: int) -> set[int]:
+    try:
+        return set(os.sched_getaffinity(process))
+    except (AttributeError, OSError):  # Only Linux has it.
+        return set(range(os.cpu_count() or 1))
+
+
 def core_share(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The usable cores, divided among the ranks on this machine."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(math.ceil(min(usable, _quota(cgroups))) // (_variable("LOCAL_WORLD_SIZE") or 1), 1)
+    """The usable cores, divided among the ranks on this machine that share them."""
+    own, ranks, machine = _affinity(0), _local_ranks(), os.cpu_count() or 1
+    # Cores that a rank has inherited from its launcher are all the ranks'. If it is bound to others, they have more.
+    bound = own != _affinity(os.getppid()) or len(own) * ranks == machine
+    shared = max(len(own), _variable("SLURM_CPUS_ON_NODE") or machine) if bound else len(own)
+    return max(min(len(own), math.ceil(min(shared, _quota(cgroups))) // ranks), 1)
