@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch.utils import data as torch_data
 
-from dali_torch.integrations import torch_internals
+from dali_torch.integrations import timm, torch_internals
 from dali_torch.integrations.torch_loader import SampleIterator, Surroundings, items, visible_length
 from dali_torch.order.counter import PassCounter
 from dali_torch.sources.readable import Readable
@@ -37,8 +37,14 @@ class Dataset(Readable, torch_data.Dataset[Any]):
             raise ValueError(f"on_error must be 'raise' or 'replace', not {on_error!r}.")
         self.shuffle, self.rank, self.world_size, self.on_error = bool(shuffle), rank, world_size, on_error
         self.seed, self._passes = None if seed is None else operator.index(seed), PassCounter()
+        self._order_is_open = shuffle is None  # Then a trainer that shuffles other datasets shuffles this one.
         if (shuffle, seed, rank, world_size) != (None,) * 4 or self._overrides("__iter__"):
             self.__class__ = _iterable(cast(Any, type(self)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "transform":
+            timm.heed(self)
 
     def _count(self) -> int:
         """The samples of an epoch, over all ranks."""
@@ -69,7 +75,7 @@ class Dataset(Readable, torch_data.Dataset[Any]):
         return items(self._open_reader(frozen=False), indexes, torch_internals.map_style_fetch())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_surroundings": self._surroundings.now()}
+        return {**self.__dict__, "_surroundings": self._surroundings.now(self)}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find a class that `_iterable` has made."""

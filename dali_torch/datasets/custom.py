@@ -10,6 +10,7 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from dali_torch.datasets.mix import Addable
+from dali_torch.integrations import timm
 from dali_torch.native.jit import I64
 from dali_torch.sources.arrays import ArrayMemo, ArrayReader
 from dali_torch.sources.labels import Memo
@@ -81,6 +82,8 @@ class Adopted(Addable):
     def __setattr__(self, name: str, value: Any) -> None:
         theirs = not hasattr(Adopted, name) and name not in vars(self) and "dataset" in vars(self)
         setattr(self.dataset, name, value) if theirs else super().__setattr__(name, value)
+        if name == "transform":
+            timm.heed(self)
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]

@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from dali_torch.datasets.base import Dataset
+from dali_torch.integrations.framework import order_is_open
 from dali_torch.sources.mix import MixReader
 from dali_torch.sources.readable import common, members, reader_of
 from dali_torch.sources.reader import Reader
@@ -61,6 +62,7 @@ class Mix(Addable, IterableDataset[Any]):
         given: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "rank": rank, "world_size": world_size}
         settings = {name: common(ours, name, "Mix") if value is None else value for name, value in given.items()}
         super().__init__(**settings, on_error=on_error)
+        self._order_is_open = shuffle is None and all(map(order_is_open, ours))
         self._lengths = lengths = [len(dataset) for dataset in self.datasets]
         self._weighted = weights is not None or epoch_size is not None
         total = sum(lengths) if epoch_size is None else operator.index(epoch_size)

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
 from dali_torch.batch.deferred import Target
-from dali_torch.integrations import accelerate, lightning, torch_internals
+from dali_torch.integrations import accelerate, lightning, stock_trainer, torch_internals
 from dali_torch.integrations.foreign import ForeignBatches, ForeignLoader
-from dali_torch.integrations.frames import in_for_loop
-from dali_torch.integrations.lightning import EpochSampler, MapStyle
+from dali_torch.integrations.frames import asker, in_for_loop
+from dali_torch.integrations.framework import Framework, ending, order_is_open, sampler_to_split
+from dali_torch.integrations.lightning import EpochSampler, MapStyle, SelfSharding
 from dali_torch.loader.delivery import Delivery, Info
 from dali_torch.loader.epochs import Dealing
 from dali_torch.loader.loader import Batches, Loader, PassOptions
 from dali_torch.loader.prefetch import EngineOptions
-from dali_torch.loader.samplers import innermost
+from dali_torch.loader.shares import Sharing
 from dali_torch.loader.transfer import Transfer
 from dali_torch.order.ranks import core_share, get_device, placement
 from dali_torch.order.sampling import LAST_BATCH
@@ -55,7 +57,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         in_order: Has no effect on our datasets, whose batches always come in order.
         device: Where batches arrive: None for the CPU, or anything that `get_device` takes.
         seed: Decides order and augmentations. By default the dataset's.
-        rank, world_size: By default the dataset's, else the process group's, else torchrun's.
+        rank, world_size: By default the dataset's, else the framework's, the process group's or torchrun's.
         last_batch: How an epoch ends: "split" gives each sample once, and each rank as many steps. The others are
             "drop", "pad" and "uneven".
         batch_transform: Called with each whole batch, on the device.
@@ -125,6 +127,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.seed, self.rank, self.world_size = seed if seed is None else operator.index(seed), rank, world_size
         self.shuffle, self._source, self._accelerated = shuffle, dataset, False
         self._transfer: Transfer | None = None
+        self._set_up_by: Framework | None = None
+        self._restored = False
+        self._order_is_open = shuffle is None and not sampled and order_is_open(dataset)
         self._loader = Loader(dataset) if ours else ForeignLoader()
 
         if isinstance(self._loader, ForeignLoader):
@@ -159,9 +164,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             # Past torch's and Lightning's `__setattr__`. None stays None, so that a rebuilt loader has it too.
             vars(self).update(persistent_workers=persistent_workers)
             vars(self).update(num_workers=_CoreShare(core_share()) if num_workers is None else num_workers)
-            if sampled and isinstance(dataset, IterableDataset):
-                lightning.keep_sampler(self, stand_in)
-            else:
+            lightning.keep_arguments(self, stand_in, sampled)
+            if not (sampled and isinstance(dataset, IterableDataset)):
                 vars(self).update(dataset=dataset)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -169,8 +173,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             untouched = self.device is None and self.batch_transform is None and self.memory_format is None
             delivery, rank = (None, 0) if untouched else (self._delivery(), self.placement()[0])
             return ForeignBatches(super().__iter__(), delivery, self._loader.cursor, self.seed, rank)
-        batches = Batches(self._loader.steps(self._options, with_info=self._accelerated))
-        return accelerate.reported(batches) if self._accelerated else batches
+        return self._batches()
+
+    def _batches(self, skip: int = 0) -> Iterator[Any]:
+        batches = Batches(self._ours("iter").steps(partial(self._options, skip), with_info=self._accelerated))
+        if not self._accelerated:
+            return batches
+        dealing = self._dealing()
+        dealt = dealing.batches is None or dealing.sharing.sampler is not None
+        return accelerate.reported(batches, dealing.batch_size if dealt else 0)
 
     def with_info(self) -> Iterator[tuple[Any, Info]]:
         """Iterate as usual, and get `(batch, info)`.
@@ -181,9 +192,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def __len__(self) -> int:
         """The steps of a whole epoch on this rank."""
-        if not isinstance(self.sampler, EpochSampler):
+        if isinstance(self._loader, ForeignLoader):
             return super().__len__()
-        return self._dealing().deal(self.epoch_size()).steps
+        stock_trainer.meet(self)
+        dealing = self._dealing()
+        if dealing.sharing.sampler is not None:
+            return dealing.deal(len(dealing.sharing.sampler)).steps
+        return dealing.deal(self.epoch_size()).steps if dealing.batches is None else super().__len__()
 
     def epoch_size(self) -> int:
         """The samples of an epoch, over all ranks."""
@@ -191,7 +206,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def placement(self) -> tuple[int, int]:
         """This loader's rank and world size."""
-        return placement(self._setting("rank"), self._setting("world_size"))
+        known = (found.rank, found.world_size) if (found := self._framework()) else None
+        return placement(self._setting("rank"), self._setting("world_size"), known)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. On several ranks, this is what deals the samples anew.
@@ -225,6 +241,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if isinstance(self._loader, ForeignLoader):
             return self._loader.load_state_dict(state)
         self._loader.epochs.load_state_dict(state, self._dealing())
+        self._restored = True
         if isinstance(self.sampler, EpochSampler):
             self.sampler.restored(int(state["epoch"]))
 
@@ -262,18 +279,39 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def dataset(self) -> Any:
         if isinstance(self._loader, Loader) or self.batch_transform is not None or self.memory_format is not None:
             accelerate.refuse_rebuild()
-        return vars(self)["dataset"] if lightning.is_asking() else self._source
+        if lightning.owns(asker()) and isinstance(self._loader, Loader) and not isinstance(self.sampler, EpochSampler):
+            return SelfSharding(self._source)
+        return self._source
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
         vars(self)["dataset"] = dataset
 
     @property
+    def sampler(self) -> Any:
+        if lightning.owns(asker()):  # It asks before it announces an epoch.
+            lightning.finish_restoring()
+        return vars(self)["sampler"]
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        vars(self)["sampler"] = sampler
+
+    @property
+    def worker_init_fn(self) -> Any:
+        if lightning.owns(asker()):  # Fabric asks this of every loader that it sets up.
+            vars(self)["_set_up_by"] = lightning.setting_up() or self._set_up_by
+        return vars(self)["worker_init_fn"]
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, function: Any) -> None:
+        vars(self)["worker_init_fn"] = function
+
+    @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate asks this of a loader that it is to prepare, and would otherwise shard it a second time."""
         if isinstance(self._loader, Loader) and (accelerator := accelerate.preparing()):
-            if self.placement()[1] > 1:
-                accelerate.refuse_unsharded(innermost(self._dealing().batches))
+            self._set_up_by = accelerate.framework_of(accelerator)
             accelerate.adopt(accelerator)
             self._accelerated, self.use_stateful_dataloader = True, accelerator.use_stateful_dataloader
             if self.device is None and accelerator.device_placement:
@@ -293,30 +331,56 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         own = getattr(self, name)
         return common(ours, name, "DataLoader") if own is None and (ours := members(self._source)) else own
 
+    def _fall_back_on(self, seed: int) -> None:
+        """Take a trainer's seed for want of the user's, even if a look at a batch has drawn one."""
+        if self._setting("seed") is None:
+            self.seed, cursor = seed, self._ours("seed").epochs.cursor
+            if not self._restored:
+                cursor.seed, cursor.own_seed = seed, 0
+
+    def _framework(self) -> Framework | None:
+        return lightning.running(self) or self._set_up_by
+
     def _device(self) -> torch.device:
-        return torch.device("cpu") if self.device is None else get_device(self.device)
+        if self.device is None:
+            return torch.device("cpu")
+        if (found := self._framework()) and found.device and str(self.device) in ("auto", found.device.type):
+            return get_device(found.device)
+        return get_device(self.device)
 
     def _delivery(self) -> Delivery:
         if self._transfer is None or self._transfer.device != self._device():
             self._transfer = Transfer(self._device(), pin=self.pin_memory)
         return Delivery(self._transfer, self.batch_transform, self.memory_format)
 
-    def _dealing(self) -> Dealing:
+    def _dealing(self, skip: int = 0) -> Dealing:
         batches: Any = BatchSampler(self.sampler, 1, False) if self.batch_sampler is None else self.batch_sampler
-        given = self._setting("rank"), self._setting("world_size")
-        return Dealing(
+        found = self._framework() or Framework(shards=False)
+        dealing = Dealing(
             self._setting("seed"),
             self.generator,
-            bool(self.shuffle),
+            (bool(self.shuffle) or (found.shuffles and self._order_is_open)) and not found.unshuffles,
             getattr(batches, "batch_size", None) or 1,
             "drop" if getattr(batches, "drop_last", False) else self.last_batch,
-            *placement(*given),
-            detected=given == (None, None),
+            *self.placement(),
+            detected=self._setting("rank") is None and self._setting("world_size") is None,
             memory=budget(),
             batches=None if isinstance(self.sampler, EpochSampler) else batches,
+            sharing=Sharing(found.seed, None, found.stored_order, found.whole_batches, skip),
         )
+        if dealing.batches is None or dealing.world_size == 1 or not found.shards:
+            return dealing
+        if (split := sampler_to_split(batches, self.epoch_size(), dealing.detected)) is None:
+            return dealing
+        last_batch = ending(dealing, len(split))
+        return replace(dealing, last_batch=last_batch, sharing=replace(dealing.sharing, sampler=split))
 
-    def _options(self) -> PassOptions:
+    def _options(self, skip: int = 0) -> PassOptions:
+        dealing, found = self._dealing(skip), self._framework()
+        lightning.check_known(found, ambiguous=dealing.detected and dealing.batches is None)
+        listed = dealing.batches is None and not dealing.shuffle and self.batch_sampler is not None
+        if listed and found and found.stored_order and lightning.is_asking():
+            lightning.note_indexes(self, dealing.deal(self.epoch_size()))
         collate = None if self.collate_fn is default_collate else self.collate_fn
         engine = EngineOptions(
             budget(),
@@ -329,6 +393,4 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
         target = Target(self._device(), self.memory_format is torch.channels_last, self.decode)
         looped, introduce = in_for_loop(), torch_internals.introduce_worker
-        return PassOptions(
-            self._dealing(), engine, target, self._delivery(), self.persistent_workers, looped, introduce
-        )
+        return PassOptions(dealing, engine, target, self._delivery(), self.persistent_workers, looped, introduce)

@@ -33,6 +33,11 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def asker() -> str:
+    """The module that has called the function that calls this one. Unlike `callers`, it may be one of ours."""
+    return module_of(sys._getframe(2))
+
+
 def in_for_loop() -> bool:
     """Whether a `for` statement, and not a call of `next`, is asking for a batch."""
     caller = next(callers(), None)

@@ -19,12 +19,13 @@ from torch.utils.data import get_worker_info
 from dali_torch.batch.columns import samples
 from dali_torch.batch.deferred import Output, Target, run_deferred
 from dali_torch.batch.memory import private
-from dali_torch.integrations import accelerate, torch_internals
+from dali_torch.integrations import accelerate, lightning, stock_trainer, torch_internals
 from dali_torch.integrations.handover import Whole, as_collated, shared
 from dali_torch.integrations.torch_internals import Fetch
 from dali_torch.loader.batches import BatchMaker, Replacements
 from dali_torch.loader.epochs import Dealing
 from dali_torch.loader.prefetch import Engine, EngineOptions
+from dali_torch.loader.shares import Sharing
 from dali_torch.order.counter import PassCounter, Turn
 from dali_torch.order.cursor import Cursor, Pass
 from dali_torch.order.draws import Draws, draw_seed
@@ -46,19 +47,26 @@ class Surroundings(NamedTuple):
 
     group: tuple[int, int] | None = None
     accelerate_deals: bool = False
+    seed: int | None = None  # Lightning's.
+    training: tuple[bool, int] | None = None  # See `training_order`.
 
-    def now(self) -> Surroundings:
-        inherited = self if get_worker_info() else Surroundings()
+    def now(self, dataset: Any) -> Surroundings:
+        inherited, found = self if get_worker_info() else Surroundings(), lightning.running()
         return Surroundings(
-            process_group() or inherited.group, inherited.accelerate_deals or accelerate.deals_samples()
+            (found.rank, found.world_size) if found else process_group() or inherited.group,
+            inherited.accelerate_deals or accelerate.deals_samples(),
+            found.seed if found else inherited.seed,
+            inherited.training or stock_trainer.training_order(dataset),
         )
 
 
 def _dealing(dataset: Any, workers: int = 1) -> tuple[Dealing, Dealing]:
     """As in the job, and as this process is to deal, which is all samples to itself if Accelerate will deal them."""
-    found, detected = dataset._surroundings.now(), dataset.rank is None and dataset.world_size is None
+    found, detected = dataset._surroundings.now(dataset), dataset.rank is None and dataset.world_size is None
     place = placement(dataset.rank, dataset.world_size, found.group)
-    job = Dealing(dataset.seed, None, bool(dataset.shuffle), 1, "uneven", *place, detected, budget() // workers)
+    shuffle, seed = found.training or (False, None)
+    shuffle, seed = shuffle or bool(dataset.shuffle), seed if dataset.seed is None else dataset.seed
+    job = Dealing(seed, None, shuffle, 1, "uneven", *place, detected, budget() // workers, None, Sharing(found.seed))
     return job, replace(job, rank=0, world_size=1) if found.accelerate_deals else job
 
 

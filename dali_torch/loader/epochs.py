@@ -5,18 +5,19 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import xxhash
 
 from dali_torch.loader.samplers import innermost, sampler_schedules
+from dali_torch.loader.shares import Sampled, Sharing, WholeBatches, draw_indexes, sampler_key
 from dali_torch.order.cursor import Cursor, Pass
 from dali_torch.order.draws import draw_seed
 from dali_torch.order.peers import Notes, announce, require_company
 from dali_torch.order.sampling import Deal, Epoch
-from dali_torch.order.schedule import RankSchedule, Schedule
+from dali_torch.order.schedule import Ordered, RankSchedule, Schedule
 from dali_torch.order.state import State
 from dali_torch.sources.readable import Readable, counters, reader_of
 from dali_torch.sources.reader import Reader
@@ -36,12 +37,19 @@ class Dealing:
     detected: bool  # Whether the ranks were found in the environment, and not given by the user.
     memory: int  # For read-ahead.
     batches: Iterable[Any] | None = None
+    sharing: Sharing = field(default_factory=Sharing)
 
     def deal(self, size: int, start: int = 0) -> Deal:
         return Deal(size, start, self.batch_size, self.rank, self.world_size, self.last_batch)
 
+    def schedule(self, data: Ordered, order: Epoch, size: int, start: int = 0) -> RankSchedule:
+        deal = self.deal(size, max(start, self.deal(size).reached(self.sharing.skip)) if self.sharing.skip else start)
+        joined = self.sharing.whole_batches and not self.shuffle and self.world_size > 1
+        return RankSchedule(WholeBatches(data, deal) if joined else data, order, deal)
+
     def template(self, reader: Reader) -> Epoch:
-        lanes = None if self.batches is not None else reader.lanes(self.shuffle, self.world_size, self.memory)
+        count = 1 if self.sharing.stored_order and not self.shuffle else self.world_size
+        lanes = None if self.batches is not None else reader.lanes(self.shuffle, count, self.memory)
         return Epoch(0, 0, self.shuffle, lanes)
 
     def seed_cursor(self, cursor: Cursor, drawn: int | None = None) -> None:
@@ -50,12 +58,16 @@ class Dealing:
             cursor.seed = operator.index(self.seed)
         elif cursor.seed is None:
             drawn = draw_seed(self.generator) if drawn is None else drawn
-            cursor.seed, cursor.own_seed = (drawn, 0) if self.world_size == 1 else (0, drawn)
+            alone = self.world_size == 1 and self.sharing.seed is None
+            cursor.seed, cursor.own_seed = (drawn, 0) if alone else (self.sharing.seed or 0, drawn)
 
     def agreement(self, current: Pass) -> str | None:
         """What other ranks must have in common with this one, if we are to check that they do."""
-        if not self.detected or self.world_size == 1 or self.batches is not None:
+        split = self.sharing.sampler
+        if not self.detected or self.world_size == 1 or (self.batches is not None and split is None):
             return None
+        if split is not None and not getattr(split, "replacement", False):
+            return _digest(current.data, sampler_key(split, current.order.seed, current.epoch), self.world_size)
         return _digest(current.data, self.shuffle and [current.order.seed], self.world_size)
 
 
@@ -102,16 +114,19 @@ class Epochs:
         return current
 
     def schedules(self, reader: Reader, dealing: Dealing, current: Pass) -> Iterable[Schedule]:
+        if (split := dealing.sharing.sampler) is not None:
+            ids = reader.ids_of(draw_indexes(split, sampler_key(split, current.order.seed, current.epoch)))
+            return [dealing.schedule(Sampled(ids), current.order, len(ids), current.start)]
         if dealing.batches is not None:
-            return sampler_schedules(dealing.batches, reader, current, dealing.rank)
-        return [RankSchedule(reader, current.order, dealing.deal(len(reader), current.start))]
+            return sampler_schedules(dealing.batches, reader, current, dealing.rank, dealing.sharing.skip)
+        return [dealing.schedule(reader, current.order, len(reader), current.start)]
 
     def forecast(self, reader: Reader, dealing: Dealing, current: Pass) -> Schedule | None:
         """The schedule that the next pass is likely to have."""
         with suppress(ValueError):  # The rest of a restored epoch may split where a whole one cannot.
-            if dealing.batches is None:
+            if dealing.batches is None and not dealing.sharing.skip:
                 order = self.cursor.forecast(dealing.template(reader), dealing.world_size, current)
-                return RankSchedule(reader, order, dealing.deal(len(reader)))
+                return dealing.schedule(reader, order, len(reader))
         return None
 
     def lead(self, current: Pass) -> None:

@@ -37,7 +37,9 @@ def _indexes(batches: Iterable[Any], key: int) -> Iterator[list[int]]:
     return map(list, batches)
 
 
-def sampler_schedules(batches: Iterable[Any], reader: Reader, current: Pass, rank: int) -> Iterator[SamplerSchedule]:
+def sampler_schedules(
+    batches: Iterable[Any], reader: Reader, current: Pass, rank: int, skipped: int = 0
+) -> Iterator[SamplerSchedule]:
     """The steps of a batch sampler from the pass's start on, in pieces of bounded size."""
     order, start, world_size = current.order, current.start, len(current.order.repeats[-1].counts)
     # The sampler has split the samples, so each of a rank's passes can be an epoch of its own.
@@ -50,6 +52,8 @@ def sampler_schedules(batches: Iterable[Any], reader: Reader, current: Pass, ran
         draws = epoch.draws((start + np.arange(len(ids))) * world_size + rank).salted(np.full(len(ids), salt))
         return SamplerSchedule(reader.ids_of(np.array(ids, np.int64)), np.array(bounds), draws, start, final)
 
+    if skipped:
+        start = max(start, sum(map(len, islice(_indexes(batches, key), skipped))))
     if start:
         seen, again = (list(islice(chain.from_iterable(_indexes(batches, key)), start)) for _ in range(2))
         if seen != again:
