@@ -1,0 +1,1 @@
+"""Jobs of several nodes, all on loopback."""
