@@ -177,7 +177,11 @@ class Cursor:
                 "Several iterators of this loader have been used, and it cannot tell which one is training. Delete the"
                 " one that you no longer need, or give the other passes a loader of their own."
             )
-        return current if current and current.position and not (current.complete and current.closed) else None
+        if current is None or not current.position or (current.complete and current.closed):
+            return None
+        # A look at one batch after the chosen epoch has ended is not the start of the next.
+        look = current.closed and current.steps == 1 and not current.looped and not current.start
+        return None if look and self.chosen and self.chosen[0] != current.epoch else current
 
     def state(self, current: Pass | None, shuffle: bool, world_size: int) -> State:
         """Where to resume if all ranks are as this one: inside `current`, or else before the next pass."""

@@ -162,7 +162,7 @@ class Run:
     def nest(self, move):
         passes = self.new_passes()
         before = take(passes, move.after)
-        self.alone(move.inner, nested=move.after < self.steps())
+        self.alone(move.inner, nested=move.after <= self.steps())
         self.check([first + rest for first, rest in zip(before, take(passes, WHOLE), strict=True)], WHOLE)
         self.count_pass(WHOLE)
 
@@ -208,6 +208,7 @@ class Run:
             return
         state, delivered, uninterrupted = self.save(move)
         rest = list((Counter(self.expected()) - checks.counted(delivered)).elements()) if state["position"] else []
+        rest = [] if state["position"] == state["size"] else rest  # `drop_last` has left those out.
         old, new = self.layout, move.layout or self.layout
         if rest and len(rest) < new.ranks * (new.batch_size if self.setup.drop_last else 1):
             new = old  # The new ranks could not all take a step.
@@ -220,6 +221,9 @@ class Run:
             self.choose_epoch(state["epoch"], "loader")
             self.draws.forget()
         if not rest:
+            if state["position"]:
+                require(not any(take(self.new_passes(), WHOLE)), "An epoch that had ended gave more")
+                self.count_pass(WHOLE)
             return
 
         # A peek that takes all of a rank's rest would end the epoch.
@@ -238,19 +242,21 @@ class Run:
     def save(self, move):
         """Gives the state, the batches before it, and those that the job gets after it unless it breaks off."""
         passes, saver = self.new_passes(), move.saver % self.layout.ranks
+        if move.batches == 1 and move.before_saving == "break" and self.last_set is not None:
+            move = replace(move, batches=2)  # One `next` after the chosen epoch would be a peek.
         delivered, finished = take(passes, move.batches), move.batches >= self.steps()
         self.check(delivered, move.batches)
         if move.before_saving == "peek" and not finished:
             self.alone(Alone(move.saver // 2, 1), nested=True)
         state = self.ours[saver].loader.state_dict()
-        if move.before_saving == "break":
+        position = len(self.expected()) if finished else checks.counted(delivered).total()
+        if ended := move.before_saving == "break" or move.batches > self.steps():
             passes.clear()
-            after = self.ours[saver].loader.state_dict()
-            require(after["position"] == state["position"], "A break moved the state", before=state, after=after)
-            state = after
-        position = 0 if finished else checks.counted(delivered).total()
+            state = self.ours[saver].loader.state_dict()
+        over = finished and ended  # After its last batch, an epoch lasts until its loop has ended.
+        position = 0 if over else position
         require(state["position"] == position, "The state's position is wrong", state=state, expected=position)
         if self.epochs[saver] is not None:
-            epoch = self.epochs[saver] + finished
+            epoch = self.epochs[saver] + over
             require(state["epoch"] == epoch, "The state's epoch is wrong", state=state, expected=epoch)
         return state, delivered, take(passes, WHOLE)
