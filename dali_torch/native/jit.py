@@ -12,9 +12,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from dali_torch.native.code_cache import CodeCache
+from dali_torch.native.numba_internals import HELPER_OPTIONS, KERNEL_OPTIONS, cgutils
 
 U8 = NDArray[np.uint8]
 I16 = NDArray[np.int16]
@@ -31,18 +33,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(Function, njit(cache=True, **options)(function))
-    except RuntimeError:  # Neither the package's folder nor the home folder is writable.
-        return cast(Function, njit(**options)(function))
+    compiled = njit(nogil=True, error_model="numpy", **KERNEL_OPTIONS)(function)
+    if compiled is not function:  # NUMBA_DISABLE_JIT leaves the function as it is.
+        CodeCache(function).attach(compiled)
+    return cast(Function, compiled)
 
 
 def inline(function: Function) -> Function:
-    """A piece of a kernel, which LLVM always inlines. That compiles far quicker than numba's own inlining."""
-    # Without a runtime it cannot allocate, and so counts no references to the arrays that it is given.
-    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, njit(forceinline=True, error_model="numpy", **options)(function))
+    """A piece of a kernel, which LLVM always inlines and which cannot allocate.
+
+    That compiles far quicker than numba's own inlining.
+    """
+    return cast(Function, njit(forceinline=True, error_model="numpy", **HELPER_OPTIONS)(function))
 
 
 def address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: int, pointee: Any) -> Any:

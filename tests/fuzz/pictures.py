@@ -1,6 +1,6 @@
 """Seeded fuzzers for JPEG decoding, PNG, the table store's files and rendering. Any exception is a failure.
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.fuzz.pictures COUNT [SEED [FUZZER ...]]
+    NUMBA_BOUNDSCHECK=1 python -m tests.fuzz.pictures COUNT [SEED [FUZZER ...]]
 
 Each fuzzer returns how many inputs were accepted.
 """

@@ -1,6 +1,6 @@
 """Seeded mutation fuzzers for the record parsers. Anything but a DataError or a BadRow is a failure.
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.fuzz.records COUNT [SEED]
+    NUMBA_BOUNDSCHECK=1 python -m tests.fuzz.records COUNT [SEED]
 
 numba's cache does not know about bounds checks, hence the folder of its own. Each fuzzer returns how many inputs
 were accepted.

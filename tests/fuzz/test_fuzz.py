@@ -17,9 +17,9 @@ print(json.dumps({{fuzzer.__name__: fuzzer({COUNT}, 0) for fuzzer in records.FUZ
 """
 
 
-def test_fuzzers_find_nothing_with_bounds_checks_on(tmp_path):
-    # numba's cache does not know about bounds checks. Unoptimised code has the same checks, and compiles sooner.
-    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_OPT": "0"}
+def test_fuzzers_find_nothing_with_bounds_checks_on():
+    # Unoptimised code has the same checks, and compiles sooner.
+    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
         cwd=Path(__file__).parents[2],

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
-from numba.cpython.unsafe import numbers
 
 from dali_torch.native.jit import I64, U8, U64, copy_bytes, inline, kernel, load_le64, store_le64
+from dali_torch.native.numba_internals import HELPER_OPTIONS, trailing_zeros
 
 # Tags of length-delimited fields 1, 2 and 3, by the message that they appear in.
 CONTEXT, LISTS = 0x0A, 0x12
@@ -67,9 +67,6 @@ def key_table(keys: Sequence[tuple[int, bytes]]) -> KeyTable:
     return KeyTable(slots, np.array(words, np.uint64))
 
 
-_trailing_zeros: Any = numbers.trailing_zeros
-
-
 @inline
 def _word(buffer: U8, at: int) -> Any:
     """Eight bytes from a position inside the buffer, with zeros for any past its end."""
@@ -89,7 +86,7 @@ def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
     value = (value & ~_ODD_16) | (value & _ODD_16) >> 2
     value = (value & ~_ODD_32) | (value & _ODD_32) >> 4
     if stops:
-        return value, at + (np.int64(_trailing_zeros(stops)) >> 3) + 1  # type: ignore[return-value]
+        return value, at + (np.int64(trailing_zeros(stops)) >> 3) + 1  # type: ignore[return-value]
     for byte in range(8, min(10, end - at)):
         rest = buffer[np.uint64(at + byte)]
         value |= np.uint64(rest & 0x7F) << 7 * byte
@@ -99,7 +96,7 @@ def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
 
 
 # Left unset, forceinline would be inherited from the caller, and this would be copied into every hot loop.
-@njit(forceinline=False, no_cpython_wrapper=True, _nrt=False, error_model="numpy")  # type: ignore[call-overload]
+@njit(forceinline=False, error_model="numpy", **HELPER_OPTIONS)
 def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
     """`_field` for every wire type, kept out of line. A group is skipped whole."""
     groups = 0
@@ -157,7 +154,7 @@ def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words
     while at < stop:
         mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
         at += 8
-    slot = mixed >> 64 - _trailing_zeros(len(slots))
+    slot = mixed >> 64 - trailing_zeros(len(slots))
     while slots[slot] >= 0:
         entry = np.uint64(slots[slot])
         known = entry + _ONE

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from dali_torch.formats.jpeg.header import EOI, RST0, SCAN, TABLES
 from dali_torch.native.jit import I16, I64, U8, U32, inline, kernel, load_be64
+from dali_torch.native.numba_internals import trailing_zeros
 from dali_torch.native.vector import LANES, copy_to_ff
 
 # More bytes than the longest MCU. A position is checked once an MCU, so that much must be readable past the end.
@@ -100,7 +100,7 @@ def look_up_tables(data: U8, header: I64) -> U32:
 @inline
 def _follows(step: Any, following: Any) -> bool:
     """Whether the LOOK bits that begin with `step`'s symbol also hold the whole code of the following one."""
-    size: int = trailing_zeros((following >> 16) + 1)  # type: ignore[call-arg]
+    size: int = trailing_zeros((following >> 16) + 1)
     inside = (step & 0xFF) + (following & 0xFF) - size <= LOOK
     return inside & (step & 0xFF00 < 40 << 8) & (following & 0xFFFF != _LONG_CODE)
 

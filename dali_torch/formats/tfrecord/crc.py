@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from dali_torch.native.jit import U8, inline, load_le64
+from dali_torch.native.numba_internals import cgutils, codegen
 
 _POLYNOMIAL = np.uint32(0x82F63B78)
 _ONES = np.uint64(0xFFFFFFFF)

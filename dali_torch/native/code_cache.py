@@ -1,0 +1,95 @@
+"""Compiled kernels on disk, one file for each kernel and variant of it.
+
+numba's own cache notices a change only in a kernel's own file, though the machine code holds copies of helpers and
+constants from other files, and it raises when its files are damaged or cannot be written. Here a file starts with a
+digest of its code and of all that the code was made from. If that does not match, the kernel is compiled again.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import EnumMeta
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+import xxhash
+
+from dali_torch.native.numba_internals import Cache
+
+_KERNEL_MARKS = (b"@kernel", b"@inline", b"= kernel(", b"= inline(", b"import numba", b"from numba")
+_DIGEST_BYTES = 16
+
+
+def _digest_of_sources() -> bytes | None:
+    """Of the compilers' versions, and each file of the package that has compiled code. None without the sources."""
+    paths = []
+    for folder, folders, names in os.walk(Path(__file__).parents[1]):
+        folders[:] = set(folders) - {"__pycache__"}
+        paths += [os.path.join(folder, name) for name in names if name.endswith(".py") and name[0] != "."]
+    digest = xxhash.xxh3_128(f"{numba.__version__} {llvmlite.__version__} {np.__version__}".encode())
+    for path in sorted(paths):
+        with open(path, "rb", buffering=0) as file:
+            source = file.read()
+        if any(mark in source for mark in _KERNEL_MARKS):
+            digest.update(source)
+    return digest.digest() if paths else None
+
+
+# Taken at import: a job that is running during an upgrade must not file its old code under the new sources.
+_SOURCES = _digest_of_sources()
+
+
+def _constants(function: Any, seen: set[Any]) -> Iterator[bytes]:
+    """The global values that a kernel and its helpers read, which may come from files with no compiled code."""
+    names, scopes = function.__code__.co_names, [function.__globals__]
+    for scope in scopes:
+        for value in (scope[name] for name in names if name in scope):
+            if isinstance(value, ModuleType):
+                if value.__name__.startswith("dali_torch") and not any(vars(value) is known for known in scopes):
+                    scopes.append(vars(value))
+            elif isinstance(value, np.ndarray):
+                yield value.tobytes()
+            elif isinstance(value, int | float | str | bytes | tuple | np.generic | EnumMeta):
+                yield repr(list(value) if isinstance(value, EnumMeta) else value).encode()
+            elif hasattr(value, "py_func") and value not in seen:
+                seen.add(value)
+                yield from _constants(value.py_func, seen)
+
+
+class CodeCache(Cache):
+    """A file that is stale, damaged, unreadable or unwritable costs a compilation, and never an error."""
+
+    def read(self, folder: str, variant: str) -> bytes | None:
+        try:
+            stored = self._path(folder, variant).read_bytes()
+        except OSError:
+            return None
+        code = stored[_DIGEST_BYTES:]
+        return code if _SOURCES and stored[:_DIGEST_BYTES] == self._digest(variant, code) else None
+
+    def write(self, folder: str, variant: str, code: bytes) -> None:
+        path = self._path(folder, variant)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+        with suppress(OSError):
+            try:
+                partial.write_bytes(self._digest(variant, code) + code)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _path(self, folder: str, variant: str) -> Path:
+        """The name leaves out the sources, so that new code replaces the old and the folder does not grow."""
+        name = f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__}"
+        return Path(folder, f"{name}.{sys.implementation.cache_tag}.{xxhash.xxh3_64_hexdigest(variant.encode())}.nbc")
+
+    def _digest(self, variant: str, code: bytes) -> bytes:
+        constants = _constants(self.function, set())
+        name = f"{self.function.__qualname__} {variant}".encode()
+        return xxhash.xxh3_128_digest(b"\0".join([_SOURCES or b"", name, *constants, code]))
