@@ -35,6 +35,8 @@ _HARMLESS = np.array(
     ]
 )
 _PIXEL_BYTES = np.array([1, 0, 3, 0, 2, 0, 4])  # By colour type.
+_CHANNELS = {2: 3, 4: 2, 6: 4}  # By colour type. The other types have one.
+_BEST_DEFLATE = 1032  # Deflate spends at least two bits on 258 bytes.
 _SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4
 
 
@@ -94,6 +96,15 @@ def read_header(data: U8) -> Header:
             break
         at = end
     return odd
+
+
+def fewest_bytes(data: U8, height: int, width: int) -> int:
+    """The bytes that a PNG of this size needs, however flat its picture. 0 if `data` is no PNG."""
+    start = data[:26].tobytes()
+    if int.from_bytes(start[:8], "big") != int(_SIGNATURE):
+        return 0
+    bits = start[24] * _CHANNELS.get(start[25], 1) if start[12:16] == b"IHDR" else 1
+    return height * width * bits // 8 // _BEST_DEFLATE
 
 
 @kernel

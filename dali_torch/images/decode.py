@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import simplejpeg
 import xxhash
 
@@ -29,6 +30,7 @@ from dali_torch.native.jit import I64, U8, U64
 MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
 SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
 WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as found.
+_TRUSTED_PIXELS = 2048 * 2048  # Up to this size, it costs little to decode whatever a header declares.
 _SCRATCH_BYTES = 16 << 20
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 
@@ -93,10 +95,22 @@ class Encoded:
         )
         self._layouts = np.full((len(pictures), 5), (0, 0, 0, 0, 4))  # Of whole pictures.
         self._layouts[:, 2:4] = self.sizes
-        for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS).tolist():
-            height, width = self.sizes[row]
+        for row in np.flatnonzero(self.sizes.prod(1) > _TRUSTED_PIXELS).tolist():
+            self._check_size(row)
+
+    def _check_size(self, row: int) -> None:
+        """Refuse a vast picture before memory is spent on it. Pillow would fill in the pixels that a file lacks."""
+        (height, width), data = self.sizes[row].tolist(), self._pictures[row]
+        if height * width > MAX_PIXELS:
             raise BadRow(
                 row, f"the picture has {height} x {width} pixels, over the limit of {MAX_PIXELS:,}. Shrink it."
+            )
+        fewest = max(jpeg.fewest_bytes(data, height, width), png.fewest_bytes(data, height, width))
+        if len(data) < fewest and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+            raise BadRow(
+                row,
+                f"the picture declares {height} x {width} pixels, which need at least {fewest:,} bytes, but it has"
+                f" only {len(data):,}. {_ADVICE}",
             )
 
     def _size_of_other(self, row: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Every kind of picture, good and bad, against torchvision's loader."""
 
+import re
 import struct
 import tracemalloc
 
@@ -42,7 +43,7 @@ KINDS = {
     "16 bits.png": encode(PIL.Image.fromarray(np.arange(4200, dtype=np.uint16).reshape(60, 70) // 9), "PNG"),
     "animated.png": encode(IMAGE, "PNG", save_all=True, append_images=[picture(150, 200, 1)]),
     "alpha.webp": encode(picture(60, 70, mode="RGBA"), "WEBP", lossless=True),
-    **{f"{kind}.jpg": encode(IMAGE, kind) for kind in ("WEBP", "BMP", "GIF", "TIFF", "PPM")},
+    **{f"{name}.jpg": encode(IMAGE, name) for name in ("WEBP", "BMP", "GIF", "TIFF", "PPM")},
 }
 CROPS = [T.CenterCrop(40), T.Compose([T.Resize(36), T.CenterCrop(32)])]
 
@@ -125,6 +126,53 @@ def test_a_picture_past_the_pixel_limit_is_refused_from_its_header(tmp_path, mon
     monkeypatch.delattr("dali_torch.images.decode.Encoded.region")
     with pytest.raises(dt.DataError, match=r"record 0: .*limit of 178,?956,?970"):
         one_batch(dataset_of(tmp_path, [data], T.CenterCrop(8)))
+
+
+def declaring(data, side):
+    """A JPEG or PNG whose header says that it has `side` x `side` pixels."""
+    if data.startswith(b"\x89PNG"):
+        return data[:8] + chunk(b"IHDR", struct.pack(">II", side, side) + data[24:29]) + data[33:]
+    at = re.search(rb"\xff[\xc0\xc2]", data).start()
+    return data[: at + 5] + struct.pack(">HH", side, side) + data[at + 9 :]
+
+
+# The encodings that spend the fewest bytes on a flat picture.
+DENSE = {
+    "baseline": ("RGB", "JPEG", {"optimize": True}),
+    "grey": ("L", "JPEG", {"optimize": True}),
+    "cmyk": ("CMYK", "JPEG", {"optimize": True}),
+    "progressive": ("RGB", "JPEG", {"progressive": True}),
+    "grey progressive": ("L", "JPEG", {"progressive": True}),
+    **{f"{mode} png": (mode, "PNG", {"compress_level": 9}) for mode in ("1", "P", "L", "RGBA")},
+}
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("name", [*DENSE, "padded marker"])
+def test_a_file_too_short_for_the_size_that_it_declares_is_refused_from_its_header(tmp_path, monkeypatch, name):
+    mode, encoding, options = DENSE.get(name, DENSE["baseline"])
+    data = declaring(encode(PIL.Image.new(mode, (64, 64)), encoding, **options), 13_000)
+    data = data[:2] + b"\xff\xff" + data[2:] if name == "padded marker" else data
+    for method in ("region", "image"):
+        monkeypatch.delattr(f"dali_torch.images.decode.Encoded.{method}")
+    with pytest.raises(dt.DataError, match=rf"record 1: .*declares 13000 x 13000 .* only {len(data)}\. .*on_error"):
+        one_batch(dataset_of(tmp_path, [JPEG, data], T.CenterCrop(8)))
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_large_flat_picture_is_not_too_short(tmp_path, name):
+    mode, encoding, options = DENSE[name]
+    data = encode(PIL.Image.new(mode, (2112, 2048)), encoding, **options)
+    (images,), _ = one_batch(dataset_of(tmp_path, [data], T.CenterCrop(8)))
+    assert np.array_equal(images[0].permute(1, 2, 0), pillow(data)[:8, :8])
+
+
+def test_a_short_file_is_filled_in_as_by_pillow_if_that_is_cheap_or_asked_for(tmp_path, monkeypatch):
+    for side, asked in ((1000, False), (2112, True)):
+        monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", asked)
+        data = declaring(encode(picture(16, 16)), side)
+        (images,), _ = one_batch(dataset_of(tmp_path / str(side), [data], None))
+        assert np.array_equal(images[0].permute(1, 2, 0), pillow(data))
 
 
 def test_a_huge_picture_costs_memory_only_while_it_is_decoded(tmp_path):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+import struct
+
 import numpy as np
 
 from dali_torch.native.jit import I32, I64, U8, inline, kernel
 
-SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
+SOF0, SOF1, SOF2, SOF3, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC3, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
 DQT, DRI, JFIF, ADOBE = 0xDB, 0xDD, 0xE0, 0xEE
 _JFIF_NAME, _ADOBE_NAME = int.from_bytes(b"JFIF\0", "big"), int.from_bytes(b"Adobe", "big")
 
@@ -147,3 +150,23 @@ def read_header(data: U8) -> I64:
             break
         at = end
     return header
+
+
+def fewest_bytes(data: U8, height: int, width: int) -> int:
+    """The bytes that a JPEG of this size needs, however flat its picture. 0 if `data` is no JPEG.
+
+    Huffman coding spends at least a bit on each block of a progressive picture, and two on each of a sequential one.
+    Only the component with the most blocks is counted, since a file may end before the others' scans. Arithmetic coding
+    has no such bound, and gives 0.
+    """
+    if data[:2].tolist() != [0xFF, SOI] or max(height, width) > 0xFFFF:
+        return 0
+    # A search, and not `read_header`, which gives up on stray bytes between segments that libjpeg passes over.
+    size = re.escape(struct.pack(">HH", height, width))
+    frame = re.search(rb"\xff([\xc0-\xc3\xc9-\xcb])\x00.\x08" + size + rb"([\x01-\x04])(.{12})", data.data, re.DOTALL)
+    if not frame or frame[1][0] > SOF3:
+        return 0
+    factors = [(max(both >> 4, 1), max(both & 15, 1)) for both in frame[3][1::3][: frame[2][0]]]
+    widest, tallest = map(max, zip(*factors, strict=True))
+    blocks = height * width * max(across * down for across, down in factors) // (64 * widest * tallest)
+    return blocks * (1 if frame[1][0] == SOF2 else 2) // 8
