@@ -13,7 +13,7 @@ from dali_torch.images.decode import packed
 from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.render import render
-from dali_torch.images.window import FILTER, FLIP, FULL, OFFSET, SPAN, START, Filter, Window
+from dali_torch.images.window import FILTER, FLIP, FULL, OFFSET, SPAN, START, Filter, Padding, Window
 from dali_torch.order.draws import Draws
 from tests.formats.pictures import picture
 from tests.images.cases import op_of
@@ -78,6 +78,13 @@ def padded_size(crop, image):
     return seen[0]
 
 
+def mirrors_wrongly(move, image):
+    """torchvision pads PIL images with NumPy, which before 2.0 loses its place in a mirror wider than the picture."""
+    if not move.border or move.border.padding < Padding.REFLECT or np.__version__ >= "2":
+        return False
+    return move.pad_if_needed or max(*move.border.before, *move.border.after) >= min(image.size)
+
+
 def rendered(image, frame, window):
     """From the window's box alone, as the decoder has it."""
     top, left, bottom, right = window.boxes()[0].tolist()
@@ -99,6 +106,8 @@ def test_random_chains_give_pillows_pixels(T, mode):
         for _ in range(rng.randint(1, 7)):
             transform = any_transform(rng, T, mode)
             if not (op := op_of(transform, SampleType.PIL)) or not (longer := frame.then(move := op.moves[0])):
+                continue
+            if mirrors_wrongly(move, expected):
                 continue
             try:
                 longer.place(np.array([image.size[::-1]]), draws)
