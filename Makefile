@@ -15,6 +15,7 @@ lint: $(VENV)/.dali_torch-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/.dali_torch-dev
 	$(RUN) -m benchmarks $(JOBS)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -17,6 +18,7 @@ import PIL.ImageFile
 import simplejpeg
 import xxhash
 
+from dali_torch.batch.deferred import ArrayRows
 from dali_torch.cache.root import cache_root
 from dali_torch.cache.tables import TableStore
 from dali_torch.environment import positive_number
@@ -203,3 +205,13 @@ class Decoded:
 
     def region(self, row: int, box: I64) -> Region:
         return self.data[self.ids[row] :].reshape(-1), self.layout
+
+
+def opened(files: Any, mode: str) -> Encoded | Decoded:
+    """The `files` of a `Pictures` column."""
+    if isinstance(files, ArrayRows):
+        return Decoded(files.data, files.ids)
+    # The kernels expect writable arrays.
+    return Encoded(
+        [file if isinstance(file, np.ndarray) else np.frombuffer(bytearray(file), np.uint8) for file in files], mode
+    )

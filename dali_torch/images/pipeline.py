@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -24,14 +24,14 @@ from dali_torch.batch.memory import Allocate, Recycled, private
 from dali_torch.batch.op import upload
 from dali_torch.batch.per_sample import as_tensor, call, stack
 from dali_torch.batch.seeding import Seed, Seeder
-from dali_torch.images.decode import Decoded, Encoded, Region, packed
+from dali_torch.images.decode import Decoded, Encoded, Region, opened, packed
 from dali_torch.images.gpu.decoder import DeviceDecoder
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
 from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.rescale import UNCHANGED, Rescale
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.plan import Plan, as_it_is, plan
+from dali_torch.images.plan import Plan, plan
 from dali_torch.images.render import render, render_all, unpack
 from dali_torch.images.window import Window
 from dali_torch.native.jit import I64, U8, U32
@@ -177,15 +177,13 @@ class Pipeline:
     """For `Pictures` columns of the same files, by their tags. An array may be kept on the device if `resident`."""
 
     def __init__(self, columns: dict[int, Pictures], target: Target, resident: bool) -> None:
-        first, as_items = next(iter(columns.values())), target.output is Output.ITEMS
+        first = next(iter(columns.values()))
         self.target, self.mode = target, first.mode
-        self.keeps_pil = as_items or (isinstance(first, PilPictures) and target.output is Output.SAMPLES)
+        self.keeps_pil = isinstance(first, PilPictures) and target.output is Output.SAMPLES
         self.size = first.files.data.shape[1:3] if isinstance(first.files, ArrayRows) else None
         self.transforms = [column.transform for column in columns.values()]
         self.plans = {
-            tag: as_it_is(transform, len(self.mode))
-            if as_items
-            else plan(transform, len(self.mode), self.size, on_host=target.on_host)
+            tag: plan(transform, len(self.mode), self.size, on_host=target.on_host)
             for tag, transform in zip(columns, self.transforms, strict=True)
         }
         plans = self.plans.values()
@@ -233,21 +231,17 @@ class Pipeline:
 
     def run(self, files: Any, draws: Draws, allocate: Allocate) -> dict[int, Any]:
         """The columns, by their tags. Raises `BadRow`, `Mismatch` or `TransformFailed`."""
-        pictures: Pixels = Decoded(files.data, files.ids) if self.size else Encoded(_arrays(files), self.mode)
+        pictures: Pixels = opened(files, self.mode)
         if Route.DEVICE in self.routes.values():
             return {tag: self._for_device(own, pictures, draws.child(tag), allocate) for tag, own in self.plans.items()}
         columns = {tag: _Column(self, tag, pictures, draws.child(tag), allocate) for tag in self.plans}
-        with self._seeding() as seed:
+        with self._seeder.borrowed() if self.per_sample else nullcontext(lambda key: None) as seed:
             if isinstance(pictures, Decoded) and not self.per_sample:
                 for column in columns.values():
                     column.add_all(pictures)
             else:
                 _add_one_by_one(pictures, list(columns.values()), seed)
             return {tag: column.result(seed) for tag, column in columns.items()}
-
-    def _seeding(self) -> AbstractContextManager[Callable[[int], None]]:
-        seeded = self.per_sample and self.target.output is not Output.ITEMS
-        return self._seeder.borrowed() if seeded else nullcontext(lambda key: None)
 
     def _for_device(self, own: Plan, pictures: Pixels, draws: Draws, allocate: Allocate) -> Unfinished:
         window = own.frame.place(pictures.sizes, draws.child(_FRAME_TAG))
@@ -258,11 +252,6 @@ class Pipeline:
         fill = own.frame.packed_fill
         decoder = DeviceDecoder((len(self.mode), *own.form.size), fill, self.target.channels_last)
         return Unfinished(pack_crops(pictures, window, fill, allocate), draws.keys, Program(own.ops, decoder))
-
-
-def _arrays(files: Sequence[Any]) -> list[U8]:
-    """Writable, as the kernels expect."""
-    return [file if isinstance(file, np.ndarray) else np.frombuffer(bytearray(file), np.uint8) for file in files]
 
 
 def _add_one_by_one(pictures: Pixels, columns: list[_Column], seed: Seed) -> None:

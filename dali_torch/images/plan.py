@@ -17,7 +17,7 @@ from dali_torch.images.ops.filters import Blur
 from dali_torch.images.ops.geometry import Frame, Size
 from dali_torch.images.ops.rescale import Rescale
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import op_for
+from dali_torch.images.torchvision import is_altered, op_for
 
 # On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
 _SMALL = 64 * 64
@@ -60,12 +60,12 @@ class Plan:
 
 
 def _steps(transform: Any) -> list[Transform]:
-    if transform is None or type(transform) is torch.nn.Identity:
+    if transform is None:
         return []
-    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential):
-        parts = transform if type(transform) is torch.nn.Sequential else transform.transforms
-        return [step for part in parts for step in _steps(part)]
-    return [transform]
+    if type(transform) not in (v1.Compose, v2.Compose, torch.nn.Sequential, torch.nn.Identity) or is_altered(transform):
+        return [transform]
+    parts = transform if type(transform) is torch.nn.Sequential else getattr(transform, "transforms", ())
+    return [step for part in parts for step in _steps(part)]
 
 
 def _op(step: Transform, form: Form) -> Op | None:
@@ -136,10 +136,6 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
         forms[-1].sample_type is SampleType.PIL,
         " | ".join(f"{part}: {text}" for part, text in names.items()) or "no transform",
     )
-
-
-def as_it_is(transform: Any, channels: int) -> Plan:
-    return Plan(Frame(), () if transform is None else (transform,), Form(SampleType.PIL, channels, None), ())
 
 
 def _name(step: Transform) -> str:

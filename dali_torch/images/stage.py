@@ -42,13 +42,20 @@ def _by_files(columns: list[Any]) -> list[dict[int, Pictures]]:
     return list(groups.values())
 
 
+def _as_torchvision_would(column: Pictures) -> Items:
+    from dali_torch.images.decode import opened  # Tabular data does without the decoders.
+
+    pictures, transforms = opened(column.files, column.mode), [] if column.transform is None else [column.transform]
+    return Items(call(transforms, pictures.image(row), row) for row in range(len(pictures.sizes)))
+
+
 class _Recipe:
     """The work on the batches of one dataset, planned from `outline`, which is one such batch."""
 
     def __init__(self, outline: Any, target: Target, resident: bool) -> None:
         columns = leaves(outline)
         self.target, self._resident, self.shape = target, resident, repr(map_columns(lambda _: 0, outline))
-        self.pipelines = list(map(self._plan, _by_files(columns)))
+        self.pipelines = [] if target.output is Output.ITEMS else list(map(self._plan, _by_files(columns)))
         self.values = {tag: column for tag, column in enumerate(columns) if isinstance(column, Values)}
         self._seeders = {tag: Seeder(column.function) for tag, column in self.values.items() if column.function}
 
@@ -76,7 +83,10 @@ class _Recipe:
             if isinstance(column, Values)
         }
         for group in _by_files(columns) if pictures else ():
-            made |= self._pipeline(group).run(next(iter(group.values())).files, draws, allocate)
+            if self.target.output is Output.ITEMS:
+                made |= {tag: _as_torchvision_would(column) for tag, column in group.items()}
+            else:
+                made |= self._pipeline(group).run(next(iter(group.values())).files, draws, allocate)
         if not made:
             return batch
         finished = (made.get(tag, column) for tag, column in enumerate(columns))

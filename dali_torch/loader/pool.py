@@ -144,7 +144,7 @@ class _Parcel:
         self.contents = contents
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickled, self._memory = ForkingPickler.dumps(self.contents), SharedMemory()
+        pickled, self._memory = bytes(ForkingPickler.dumps(self.contents)), SharedMemory()
         self._memory.view(0, len(pickled)).data[:] = pickled
         return _unpack_parcel, (self._memory, len(pickled))
 
@@ -195,13 +195,13 @@ class _Pickler(pickle.Pickler):
         return _tensor, (pickle.PickleBuffer(data.data), value.dtype, value.shape)
 
 
-def _dumps(value: Any) -> memoryview:
+def _dumps(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream, protocol=5).dump(value)
-    return stream.getbuffer()
+    return stream.getvalue()
 
 
-def _failure(error: BaseException) -> memoryview:
+def _failure(error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error))
     try:
         pickle.loads(reply := _dumps((error, trace)))

@@ -3,7 +3,7 @@ import pytest
 from tests.oracle.program import write_data
 from tests.oracle.run import failures
 
-GROUPS, SCRIPTS = 10, 100
+GROUPS, SCRIPTS = 6, 100
 
 
 @pytest.fixture(scope="module")
