@@ -158,7 +158,15 @@ GROUPS = {
         Job("tabular-40", FORTY, f"{TABLES} torch", batch=4096, what="`tabular` as 40 features"),
     ],
     "datasets": [
-        Job("folder", IMAGENET, f"{FAST} torch", "train", source="folder", what="`ImageFolder`, train recipe"),
+        Job(
+            "folder",
+            IMAGENET,
+            f"{FAST} torch",
+            "train",
+            source="folder",
+            ours="ours ours-image-list ours-from-dataset",
+            what="`ImageFolder`, train recipe",
+        ),
         Job(
             "cifar",
             CIFAR,

@@ -38,6 +38,8 @@ CONTENDERS = {
     "ours-local": Contender("ours", settings={"local": True}),
     "ours-torch-loader": Contender("ours", settings={"interface": "torch"}),
     "ours-dali-iterator": Contender("ours", settings={"interface": "dali"}),
+    "ours-image-list": Contender("ours", settings={"interface": "list"}),
+    "ours-from-dataset": Contender("ours", settings={"interface": "adopted"}),
     "ours-torchrun": Contender("ranks"),
     "ours-cli": Contender("command"),
     "ours-index": Contender("indexers", settings={"tool": "dali_torch"}),

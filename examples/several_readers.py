@@ -37,6 +37,8 @@ def main(config: Config, own_device: torch.device) -> None:
     )
 
     for epoch in range(settings.epochs):
+        for loader in loaders:
+            loader.set_epoch(epoch)
         counts = [torch.zeros(settings.classes, dtype=torch.int64, device=device) for device in devices]
         for step in iterator:
             for count, batch in zip(counts, step, strict=True):  # batch["data"] holds the pictures.

@@ -46,7 +46,7 @@ def main(config: Config, device: torch.device) -> None:
     network = small_network(len(train.dataset.classes), settings.width)
     learner = Learner(network, device, settings.learning_rate, settings.epochs * len(train))
     for epoch in range(settings.epochs):
-        train.sampler.set_epoch(epoch)  # Only torch's loader needs this: ours counts epochs by itself.
+        train.sampler.set_epoch(epoch)  # This works with both loaders.
         learner.train_epoch(train)
         log(f"epoch {epoch}: {evaluate(learner.model, test, device)}")
 

@@ -68,6 +68,7 @@ def main(config: Config, device: torch.device) -> None:
 
     steps = 0
     for epoch in range(train.state_dict()["epoch"], settings.epochs):
+        train.set_epoch(epoch)
         model.train()
         samples = train.state_dict()["position"]
         for images, labels in train:

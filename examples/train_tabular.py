@@ -45,6 +45,7 @@ def main(config: Config, device: torch.device) -> None:
     model = ClickModel(settings.dense, settings.sparse, settings.buckets)
     learner = Learner(model, device, settings.learning_rate, settings.epochs * len(train))
     for epoch in range(settings.epochs):
+        train.set_epoch(epoch)
         learner.train_epoch(train)
         log(f"epoch {epoch}: {evaluate(learner.model, validation, device)}")
 

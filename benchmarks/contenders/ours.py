@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+import torchvision
 
 import dali_torch as dt
 from benchmarks.batches import Batch, Run
@@ -56,6 +57,10 @@ def build(job: Job, interface: str = "own", local: bool = False) -> Run:
         shuffled = dataset(job, shuffle=job.shuffle)
         workers = {} if job.source == "cifar" else {"num_workers": 2, "persistent_workers": True}
         loader = torch.utils.data.DataLoader(shuffled, job.batch, **workers)
+    elif interface in ("list", "adopted"):
+        folder = torchvision.datasets.ImageFolder(job.data.path / "folder", recipe(job))
+        listed = dt.ImageList([path for path, _ in folder.samples], folder.targets, folder.transform)
+        loader = DataLoader(listed if interface == "list" else dt.from_dataset(folder), job.batch, job.shuffle)
     else:
         loader = DataLoader(dataset(job, local), batch_size=job.batch, shuffle=job.shuffle)
     if interface == "dali":

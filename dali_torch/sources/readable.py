@@ -37,7 +37,7 @@ class Readable:
 
     def _overrides(self, method: str) -> bool:
         """Whether a user's subclass has its own."""
-        return not getattr(type(self), method).__module__.startswith("dali_torch.")
+        return not str(getattr(getattr(type(self), method), "__module__", "")).startswith("dali_torch.")
 
     def _listens(self) -> bool:
         """Whether code of the user's is waiting for `set_epoch`."""

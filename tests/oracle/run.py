@@ -172,8 +172,6 @@ class Run:
         for side in (0, 1):
             self.check([[rows_of(step[rank][side]) for step in steps] for rank in range(len(pairs))], WHOLE)
         self.count_pass(WHOLE)
-        if len(steps) == 1:  # The first pass was over before the second began.
-            self.count_pass(WHOLE)
 
     def change(self, change):
         for program in self.ours + self.torchs:

@@ -96,3 +96,32 @@ def test_ctrl_c_while_a_batch_is_on_its_way(make):
     state = loader.state_dict()
     assert place(state) == (0, 12)
     assert sorted(numbers(received) + numbers(make(state))) == list(range(SIZE))
+
+
+def test_a_peek_between_the_chosen_epoch_and_the_checkpoint(make):
+    loader = make()
+    loader.set_epoch(3)
+    numbers(loader)
+    next(iter(loader))
+    assert place(loader.state_dict()) == (4, 0)
+
+
+@pytest.mark.parametrize("kept", [1, 2], ids="{} batches".format)
+def test_an_iterator_that_was_kept_from_before_training_is_not_the_loop(make, kept):
+    loader = make()
+    early = iter(loader)
+    for _ in range(kept):
+        next(early)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        for step, _ in enumerate(loader, 1):
+            assert place(loader.state_dict()) == (epoch, 4 * step)
+        assert place(loader.state_dict()) == (epoch + 1, 0)
+
+
+def test_after_an_evaluation_on_the_same_loader_at_the_first_step(make):
+    loader = make()
+    for _ in loader:
+        numbers(loader)
+        assert place(loader.state_dict()) == (0, 4)
+        break
