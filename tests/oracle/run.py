@@ -58,7 +58,7 @@ class Run:
         self.ours, self.changes = [], []
         self.draws = checks.Draws(bool(self.setup.own_step), self.setup.shuffle and not self.setup.wrapper)
         self.last_set = None  # The last epoch that was given to `set_epoch`.
-        self.resumed = False
+        self.resumed, self.restored = False, None
 
     def play(self):
         GLOBALS["value"] = 0
@@ -192,7 +192,8 @@ class Run:
     def set_epoch(self, move):
         if move.ahead == 1 and (self.layout.ranks == 1 or self.resumed):
             self.draws.forget()  # Passes may have counted up to this epoch by themselves, so it may be a replay.
-        self.choose_epoch((self.last_set or 0) + move.ahead, move.on)
+        epoch = (self.last_set or 0) + move.ahead
+        self.choose_epoch(epoch + (epoch == self.restored), move.on)  # That one would go back to the saved place.
 
     def replay(self, move):
         self.set_epoch(SetEpoch(move.on, 100))
@@ -212,7 +213,7 @@ class Run:
             new = old  # The new ranks could not all take a step.
         self.end_job()
         self.start_job(new, state["epoch"])
-        self.resumed = True
+        self.resumed, self.restored = True, state["epoch"]
         for program in self.ours:
             program.loader.load_state_dict(json.loads(json.dumps(state)))
         if move.after_loading == "set_epoch":
