@@ -12,8 +12,10 @@ from torch import Tensor
 
 from dali_torch.batch.columns import Items, describe, map_columns, require_equal
 from dali_torch.batch.deferred import Transform
-from dali_torch.batch.memory import Allocate
+from dali_torch.batch.memory import Allocate, private
 from dali_torch.errors import BadRow, RowError
+
+_LARGE_ROW = 512  # Bytes. Smaller ones are labels, which loops keep, and which would then tie up a batch's memory.
 
 
 class TransformFailed(RowError):
@@ -43,7 +45,8 @@ def stack(samples: Sequence[Any], allocate: Allocate, channels_last: bool) -> An
             return Items(values)
         tensors = list(map(as_tensor, values))
         require_equal([describe(tensor.shape, tensor.dtype) for tensor in tensors])
-        out = allocate(len(tensors), tuple(tensors[0].shape), tensors[0].dtype, channels_last and tensors[0].ndim == 3)
+        memory = allocate if tensors[0].nbytes >= _LARGE_ROW else private
+        out = memory(len(tensors), tuple(tensors[0].shape), tensors[0].dtype, channels_last and tensors[0].ndim == 3)
         for row, tensor in zip(out, tensors, strict=True):
             row.copy_(tensor.detach())
         return out

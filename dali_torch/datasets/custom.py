@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from functools import partial
 from typing import Any
@@ -81,6 +82,12 @@ class Adopted(Addable):
     def __setattr__(self, name: str, value: Any) -> None:
         theirs = not hasattr(Adopted, name) and name not in vars(self) and "dataset" in vars(self)
         setattr(self.dataset, name, value) if theirs else super().__setattr__(name, value)
+
+    def __copy__(self) -> Adopted:
+        """Scripts copy a dataset to give the copy another transform."""
+        clone = Adopted.__new__(type(self))
+        vars(clone).update(vars(self), dataset=copy.copy(self.dataset), _memos={})
+        return clone
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]

@@ -78,7 +78,7 @@ class _Recipe:
             return self._collate(batch, 0, draws, allocate)
         columns = leaves(batch)
         made = {
-            tag: self._collate(column, tag, draws.child(tag) if column.function else draws, private)
+            tag: self._collate(column, tag, draws.child(tag) if column.function else draws, allocate)
             for tag, column in enumerate(columns)
             if isinstance(column, Values)
         }

@@ -95,7 +95,7 @@ class Epochs:
             self._notes = None
             return current
         batching = dealing.shuffle, dealing.batch_size, dealing.last_batch, dealing.batches is None, dealing.world_size
-        identity = _digest(data, self.cursor.seed, batching), dealing.rank, dealing.world_size
+        identity = _digest(data, dealing.shuffle and [self.cursor.seed], batching), dealing.rank, dealing.world_size
         if self._notes is None or self._notes.identity != identity:
             self._notes = Notes(*identity)
         self._notes.claim()
@@ -135,7 +135,8 @@ class Epochs:
         current, notes, sampled = cursor.under_way(), self._notes, dealing.batches is not None
         if current and sampled and current.complete:  # Frameworks announce the next epoch to the sampler, not to us.
             current = None
-        alone = current if current and current.closed and notes and dealing.detected and notes.alone(current) else None
+        left = current and current.closed and dealing.agreement(current)
+        alone = current if current and left and notes and notes.alone(current) else None
         current = None if alone else current
         state = cursor.state(current, dealing.shuffle, dealing.world_size)
         if notes and (current or not state.position) and notes.identity[1:] == (dealing.rank, dealing.world_size):

@@ -125,7 +125,7 @@ class _Assembler:
 
 def _join(*parts: Any) -> Any:
     if any(isinstance(part, Placed) for part in parts):
-        require_equal(parts)
+        require_equal([part if isinstance(part, Placed) else "something smaller" for part in parts])
         return parts[0]
     return concatenate(*parts)
 

@@ -1,5 +1,6 @@
 """`from_dataset`, and sources that users write."""
 
+import copy
 from itertools import islice
 
 import numpy as np
@@ -73,6 +74,7 @@ def test_attributes_are_the_wrapped_datasets(tmp_path):
     theirs = torchvision.datasets.ImageFolder(image_folder(tmp_path, 3).root)
     data = dt.from_dataset(theirs)
     data.transform = AUGMENT
+    copy.copy(data).transform = None
     assert (data.classes, theirs.transform) == (theirs.classes, AUGMENT)
     assert next(iter(dt.DataLoader(data, 3)))[0].shape == (3, 3, 16, 16)
     with pytest.raises(TypeError, match="map-style"):
