@@ -217,3 +217,27 @@ def test_changing_a_batch_in_place_changes_nothing_else(tmp_path):
         batch[0].zero_()
         loss.backward()
     assert_same(list(loader), expected)
+
+
+UNGUARDED = """
+import multiprocessing, sys
+import dali_torch as dt
+
+if sys.argv[1] == "spawn":
+    multiprocessing.set_start_method("spawn", force=True)
+data = dt.from_dataset([bytes(100_000)] * 4)  # More than a pipe holds.
+print(len(list(dt.DataLoader(data, 2, num_workers=1))))
+"""
+
+
+@pytest.mark.parametrize("method", ["default", "spawn"])
+def test_a_script_without_a_main_guard_runs_or_is_told(tmp_path, method):
+    (script := tmp_path / "train.py").write_text(UNGUARDED)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    result = subprocess.run(
+        [sys.executable, script, method], env=environment, capture_output=True, text=True, timeout=300
+    )
+    if method == "default":
+        assert result.stdout == "2\n", result.stderr
+    else:
+        assert "WorkerDied" in result.stderr.splitlines()[-1] and "__main__" in result.stderr.splitlines()[-1]
