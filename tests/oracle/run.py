@@ -58,7 +58,7 @@ class Run:
         self.ours, self.changes = [], []
         self.draws = checks.Draws(bool(self.setup.own_step), self.setup.shuffle and not self.setup.wrapper)
         self.last_set = None  # The last epoch that was given to `set_epoch`.
-        self.resumed = False
+        self.resumed, self.restored = False, None
 
     def play(self):
         GLOBALS["value"] = 0
@@ -162,7 +162,7 @@ class Run:
     def nest(self, move):
         passes = self.new_passes()
         before = take(passes, move.after)
-        self.alone(move.inner, nested=move.after < self.steps())
+        self.alone(move.inner, nested=move.after <= self.steps())
         self.check([first + rest for first, rest in zip(before, take(passes, WHOLE), strict=True)], WHOLE)
         self.count_pass(WHOLE)
 
@@ -172,8 +172,6 @@ class Run:
         for side in (0, 1):
             self.check([[rows_of(step[rank][side]) for step in steps] for rank in range(len(pairs))], WHOLE)
         self.count_pass(WHOLE)
-        if len(steps) == 1:  # The first pass was over before the second began.
-            self.count_pass(WHOLE)
 
     def change(self, change):
         for program in self.ours + self.torchs:
@@ -194,7 +192,8 @@ class Run:
     def set_epoch(self, move):
         if move.ahead == 1 and (self.layout.ranks == 1 or self.resumed):
             self.draws.forget()  # Passes may have counted up to this epoch by themselves, so it may be a replay.
-        self.choose_epoch((self.last_set or 0) + move.ahead, move.on)
+        epoch = (self.last_set or 0) + move.ahead
+        self.choose_epoch(epoch + (epoch == self.restored), move.on)  # That one would go back to the saved place.
 
     def replay(self, move):
         self.set_epoch(SetEpoch(move.on, 100))
@@ -208,18 +207,22 @@ class Run:
             return
         state, delivered, uninterrupted = self.save(move)
         rest = list((Counter(self.expected()) - checks.counted(delivered)).elements()) if state["position"] else []
+        rest = [] if state["position"] == state["size"] else rest  # `drop_last` has left those out.
         old, new = self.layout, move.layout or self.layout
         if rest and len(rest) < new.ranks * (new.batch_size if self.setup.drop_last else 1):
             new = old  # The new ranks could not all take a step.
         self.end_job()
         self.start_job(new, state["epoch"])
-        self.resumed = True
+        self.resumed, self.restored = True, state["epoch"]
         for program in self.ours:
             program.loader.load_state_dict(json.loads(json.dumps(state)))
         if move.after_loading == "set_epoch":
             self.choose_epoch(state["epoch"], "loader")
             self.draws.forget()
         if not rest:
+            if state["position"]:
+                require(not any(take(self.new_passes(), WHOLE)), "An epoch that had ended gave more")
+                self.count_pass(WHOLE)
             return
 
         # A peek that takes all of a rank's rest would end the epoch.
@@ -238,19 +241,21 @@ class Run:
     def save(self, move):
         """Gives the state, the batches before it, and those that the job gets after it unless it breaks off."""
         passes, saver = self.new_passes(), move.saver % self.layout.ranks
+        if move.batches == 1 and move.before_saving == "break" and self.last_set is not None:
+            move = replace(move, batches=2)  # One `next` after the chosen epoch would be a peek.
         delivered, finished = take(passes, move.batches), move.batches >= self.steps()
         self.check(delivered, move.batches)
         if move.before_saving == "peek" and not finished:
             self.alone(Alone(move.saver // 2, 1), nested=True)
         state = self.ours[saver].loader.state_dict()
-        if move.before_saving == "break":
+        position = len(self.expected()) if finished else checks.counted(delivered).total()
+        if ended := move.before_saving == "break" or move.batches > self.steps():
             passes.clear()
-            after = self.ours[saver].loader.state_dict()
-            require(after["position"] == state["position"], "A break moved the state", before=state, after=after)
-            state = after
-        position = 0 if finished else checks.counted(delivered).total()
+            state = self.ours[saver].loader.state_dict()
+        over = finished and ended  # After its last batch, an epoch lasts until its loop has ended.
+        position = 0 if over else position
         require(state["position"] == position, "The state's position is wrong", state=state, expected=position)
         if self.epochs[saver] is not None:
-            epoch = self.epochs[saver] + finished
+            epoch = self.epochs[saver] + over
             require(state["epoch"] == epoch, "The state's epoch is wrong", state=state, expected=epoch)
         return state, delivered, take(passes, WHOLE)
