@@ -24,11 +24,14 @@ REFUSALS = {
     "expired": (400, "ExpiredToken"),
     "denied": (403, "AccessDenied"),
     "bad-key": (403, "InvalidAccessKeyId"),
+    "invalid": (400, "InvalidRequest"),
     "moved": (301, "PermanentRedirect"),
 }
-BROKEN_BODIES = ("reset", "short", "truncated", "stall")  # "truncated" is half the bytes under a length that fits them
+# "truncated" is half the bytes under a length that fits them, and "trickle" sends the second half a byte at a time.
+BROKEN_BODIES = ("reset", "short", "truncated", "stall", "trickle")
+DAMAGE = ("flip",)  # a bit is flipped at byte 2 of the body and at its middle
 IGNORED_HEADERS = {"ignore-range": "Range", "ignore-if-match": "If-Match"}
-TRANSIENT_FAULTS = ("500", "503", "expired", *BROKEN_BODIES)
+TRANSIENT_FAULTS = ("500", "503", "expired", "reset", "short", "truncated", "stall")
 
 
 def loopback(url):
@@ -87,7 +90,7 @@ class Proxy(ThreadingHTTPServer):
 
         The first `after` of them pass, and then one in `every` is spoilt. The result's `fired` counts those.
         """
-        if fault not in (*REFUSALS, *BROKEN_BODIES, *IGNORED_HEADERS):
+        if fault not in (*REFUSALS, *BROKEN_BODIES, *DAMAGE, *IGNORED_HEADERS):
             raise ValueError(f"unknown fault {fault!r}")
         self._rules.append(Rule(fault, times, method, match, after, every))
         return self._rules[-1]
@@ -162,6 +165,10 @@ class _Handler(BaseHTTPRequestHandler):
         headers, body = {key.title(): value for key, value in response.getheaders()}, response.read()
         with proxy.lock:
             proxy.sent[name] += len(body)
+        if fault in DAMAGE:
+            body = bytearray(body)
+            body[2] ^= 1
+            body[len(body) // 2] ^= 1
         if fault in BROKEN_BODIES:
             return self._break(fault, response.status, headers, body)
         self._reply(response.status, headers, body, headers.get("Content-Length") if self.command == "HEAD" else None)
@@ -190,6 +197,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if fault == "stall":
             self.rfile.read(1)  # until the client gives up
+        elif fault == "trickle":
+            for byte in body[len(body) // 2 :]:
+                self.wfile.write(bytes([byte]))
+                time.sleep(0.02)
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.connection.close()

@@ -18,6 +18,14 @@ class NotFound(DataError, FileNotFoundError):
         return type(self), (self.cause, self.file, self.record)
 
 
+class StoreFault(DataError):
+    """A store cannot be reached, or does not answer as it should. The file itself may be sound."""
+
+
+class Unsupported(StoreFault):
+    """A store does not take this form of a request."""
+
+
 class Denied(DataError):
     """A store refused access. S3 also says so of a missing key, to those who may not list the bucket."""
 

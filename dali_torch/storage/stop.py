@@ -1,10 +1,9 @@
-"""Ending other threads' remote requests at once, however stalled they are."""
+"""Ending other threads' remote requests, even in the middle of a body that has stalled."""
 
 from __future__ import annotations
 
-import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 
@@ -16,29 +15,30 @@ class Stop(threading.Event):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sockets: set[socket.socket] = set()
+        self._interrupts: set[Callable[[], None]] = set()
 
     def obey(self) -> None:
         _local.stop = self
 
     def set(self) -> None:
         super().set()
-        for waiting in list(self._sockets):
-            with suppress(OSError):
-                socket.socket.shutdown(waiting, socket.SHUT_RDWR)  # TLS's own method is not thread-safe.
+        for interrupt in list(self._interrupts):
+            with suppress(OSError, RuntimeError, ValueError):  # The read has just ended.
+                interrupt()
 
     def pause(self, seconds: float = 0) -> None:
         if self.wait(seconds):
             raise CancelledError
 
     @contextmanager
-    def watching(self, waiting: socket.socket) -> Iterator[None]:
-        self._sockets.add(waiting)
+    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """`interrupt` makes a read that is waiting inside the block fail. `set` calls it from its own thread."""
+        self._interrupts.add(interrupt)
         try:
             self.pause()
             yield
         finally:
-            self._sockets.discard(waiting)
+            self._interrupts.discard(interrupt)
 
 
 def current_stop() -> Stop:

@@ -50,8 +50,8 @@ def small_pages(monkeypatch):
     def limit(params, **_):
         params["MaxKeys"] = 2
 
-    def make(region, make=s3_client.Client):
-        client = make(region)
+    def make(make=s3_client.Client, **options):
+        client = make(**options)
         client.api.meta.events.register("provide-client-params.s3.ListObjectsV2", limit)
         return client
 

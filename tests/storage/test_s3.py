@@ -10,6 +10,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -37,8 +38,7 @@ def no_pauses(monkeypatch):
 def nothing_remembered(monkeypatch):
     """Ports are used again, so an earlier test's server could pass for this one's."""
     monkeypatch.setattr(s3, "_reached", set())
-    monkeypatch.setattr(s3_client, "_clients", {})
-    monkeypatch.setattr(s3_client, "_regions", {})
+    monkeypatch.setattr(s3_client, "_client", None)
 
 
 @pytest.fixture
@@ -46,13 +46,6 @@ def file(bucket, proxy):
     file = Finder().get(bucket.put("a", DATA))
     proxy.reset()
     return file
-
-
-@pytest.fixture(params=["direct", "boto3"])
-def either_way(request, monkeypatch):
-    """Both ways to make a GET. Behind an HTTP proxy, boto3 makes it."""
-    if request.param == "boto3":
-        monkeypatch.setattr(s3_client, "get_environ_proxies", lambda url: {"http": "a proxy"})
 
 
 @pytest.fixture
@@ -93,9 +86,9 @@ def test_a_range_is_one_request_on_a_kept_connection(file, proxy):
     assert (proxy.count(), proxy.bytes(), proxy.connections) == (2, 100_100, connections)
 
 
-@pytest.mark.parametrize("fault", TRANSIENT_FAULTS)
-def test_transient_faults(either_way, file, proxy, monkeypatch, fault):
-    if fault == "stall":
+@pytest.mark.parametrize("fault", [*TRANSIENT_FAULTS, "trickle"])
+def test_transient_faults(file, proxy, monkeypatch, fault):
+    if fault in ("stall", "trickle"):
         monkeypatch.setenv("DALI_TORCH_S3_TIMEOUT", "0.3")
     rule = proxy.inject(fault, 2)
     assert file.read(1000, 150_000) == DATA[1000:151_000]
@@ -148,7 +141,7 @@ def test_a_forked_process_has_its_own_connections(file, proxy):
     assert (child.exitcode, proxy.connections) == (0, connections + 1)
 
 
-def test_server_that_ignores_ranges(either_way, file, bucket, proxy, no_credentials):
+def test_server_that_ignores_ranges(file, bucket, proxy, no_credentials):
     bucket.make_public()  # a signature would cover the header that is dropped
     rule = proxy.inject("ignore-range", None)
     for offset in (0, 1, 150_000):
@@ -156,7 +149,7 @@ def test_server_that_ignores_ranges(either_way, file, bucket, proxy, no_credenti
     assert rule.fired == 3
 
 
-def test_replaced_object(either_way, file, bucket, proxy):
+def test_replaced_object(file, bucket, proxy):
     bucket.put("a", DATA[::-1])
     with pytest.raises(DataError, match=f"{file.uri}: it was replaced"):
         file.read(0, 10)
@@ -187,22 +180,60 @@ def test_forbidden_object(file, proxy):
     proxy.inject("denied", None)
     with pytest.raises(DataError, match=f"{file.uri}: .*403 AccessDenied.*s3:GetObject"):
         file.read()
-    assert proxy.count() == 2
-
-
-def test_policy_against_presigned_urls(file, proxy):
-    rule = proxy.inject("denied", None, match="X-Amz-Signature")
-    assert [file.read(), file.read()] == [DATA, DATA]
-    assert rule.fired == 1
+    assert proxy.count() == 1
 
 
 def test_bucket_in_another_region(file, proxy):
     rule = proxy.inject("moved", None, match="/us-east-1/")
-    assert file.read() == DATA
-    proxy.reset()
-    signed_directly = proxy.inject("500", match="/eu-west-1/s3/aws4_request&")
-    assert file.read() == DATA
-    assert rule.fired and signed_directly.fired
+    assert file.read() == file.read() == DATA
+    assert rule.fired == 1
+
+
+def test_a_requester_pays_bucket(file, bucket, proxy, monkeypatch):
+    proxy.inject("denied", method="GET")
+    with pytest.raises(DataError, match="DALI_TORCH_S3_REQUESTER_PAYS=1"):
+        file.read()
+    for setting in ("0", "1"):
+        monkeypatch.setenv("DALI_TORCH_S3_REQUESTER_PAYS", setting)
+        proxy.reset()
+        paid = proxy.inject("ignore-if-match", None, method=None, match="x-amz-request-payer: requester", every=100)
+        assert Finder().find(bucket.uri()) == [Finder().get(file.uri)] and file.read() == DATA
+        assert (proxy.count(), paid.seen) == (3, 3 * int(setting))
+
+
+@pytest.mark.parametrize("path", ["d/train-*", "d/train@1", "d*/train*"])
+def test_a_bucket_that_lists_only_whole_folders(bucket, proxy, path):
+    uri = bucket.put("d/train-00000-of-00001", b"")
+    bucket.put("d/val", b"")
+    rules = [proxy.inject("invalid", None, method="LIST", match=text) for text in ("prefix=d/train", "prefix=d&")]
+    assert [file.uri for file in Finder().find(bucket.uri(path))] == [uri]
+    assert any(rule.fired for rule in rules)
+
+
+@pytest.mark.parametrize("size", [10, 9 << 20], ids=["whole", "in parts"])
+def test_uploads_have_no_checksum_headers(bucket, monkeypatch, size):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", bucket.endpoint)
+    headers = []
+    s3_client.current().api.meta.events.register("before-send.s3", lambda request, **_: headers.extend(request.headers))
+    with s3.S3().writing(bucket.uri("a")) as path:
+        path.write_bytes(bytes(size))
+    assert Finder().get(bucket.uri("a")).size == size
+    assert headers and not [name for name in headers if "checksum" in name.lower() or "trailer" in name.lower()]
+
+
+@pytest.mark.parametrize(("found_before", "failures"), [(True, 1), (True, 6), (False, 2)])
+def test_look_ups_of_credentials_that_find_nothing(file, proxy, monkeypatch, found_before, failures):
+    def look_up(session, real=boto3.Session.get_credentials):
+        left.append(left[-1] - 1)
+        return None if left[-1] >= 0 else real(session)
+
+    left = [failures]
+    monkeypatch.setattr(boto3.Session, "get_credentials", look_up)
+    if found_before:
+        proxy.inject("expired")
+    else:
+        monkeypatch.setattr(s3_client, "_client", None)
+    assert file.read() == DATA and left[-1] == -1
 
 
 def test_region_that_cannot_be_followed(file, proxy):
@@ -217,7 +248,7 @@ def test_credentials_are_read_again(file, proxy, tmp_path, monkeypatch, no_crede
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(path))
     if before == "expired":
         path.write_text("[default]\naws_access_key_id=outdated\naws_secret_access_key=x\n")
-    assert s3_client.for_bucket("any").anonymous == (before == "absent")
+    assert s3_client.current().anonymous == (before == "absent")
     path.write_text(f"[default]\naws_access_key_id={ACCESS_KEY}\naws_secret_access_key={SECRET_KEY}\n")
     rule = proxy.inject("expired", None, match="outdated")
     assert file.read() == DATA
@@ -258,7 +289,7 @@ def test_tls(file, bucket, monkeypatch, tmp_path):
         with pytest.raises(DataError, match=r"TLS with https://127\.0\.0\.1.*AWS_CA_BUNDLE"):
             file.read()
         monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
-        rule = secure.inject("short", match="X-Amz-Signature")
+        rule = secure.inject("short")
         assert [file.read(), file.read(7)] == [DATA, DATA[7:]]
         assert (rule.fired, secure.count(), secure.connections) == (1, 3, 2)
 

@@ -16,7 +16,7 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import Changed, Denied, NotFound, changed
+from dali_torch.storage.errors import Changed, Denied, NotFound, StoreFault, Unsupported, changed
 
 FAULTS = (
     boto.ClientError,
@@ -35,13 +35,14 @@ _WRONG_REGION = {"PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLo
 _STALLED = (TimeoutError, boto.ReadTimeoutError, urllib3.exceptions.ReadTimeoutError)
 _UNREACHABLE = (boto.ConnectionError, ConnectionRefusedError, socket.gaierror)
 _BROKEN = (boto.HTTPClientError, boto.IncompleteReadError)
+_NO_CREDENTIALS = (boto.CredentialRetrievalError, boto.MetadataRetrievalError, boto.NoCredentialsError)
 _CHECK_ENDPOINT = "Check AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL and the network."
 
 
 @dataclass(frozen=True)
 class Fault:
     cause: str
-    kind: type[DataError] = DataError
+    kind: type[DataError] = StoreFault
     transient: bool = False
     expired: bool = False
     unreachable: bool = False
@@ -52,7 +53,7 @@ class Fault:
         return self.kind(f"after {attempts} attempts, {self.cause}" if self.transient else self.cause, uri)
 
 
-def is_transient(status: int, code: str) -> bool:
+def _is_transient(status: int, code: str) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY | _EXPIRED
 
 
@@ -74,7 +75,7 @@ def diagnose(error: Exception, server: str = "the source of credentials", anonym
         return Fault(f"{server} does not answer as S3 does. {_CHECK_ENDPOINT}", transient=True, unreachable=True)
     if isinstance(error, boto.BotoCoreError) and not isinstance(error, _BROKEN):
         cause = f"the AWS settings do not work ({name}). Check the profile, credentials, endpoint and CA bundle."
-        return Fault(cause, transient=isinstance(error, boto.CredentialRetrievalError), unreachable=True)
+        return Fault(cause, transient=isinstance(error, _NO_CREDENTIALS), unreachable=True)
     return Fault(f"the reply from {server} was cut short ({name}). {_CHECK_ENDPOINT}", transient=True)
 
 
@@ -86,7 +87,7 @@ def _refusal(error: boto.ClientError, server: str, anonymous: bool) -> Fault:
     answer = f"{server} answered {status}" + ("" if code == str(status) else f" {code}")
     if code in _EXPIRED:
         return Fault(f"{answer}: the credentials seem to have expired. Renew them.", transient=True, expired=True)
-    if is_transient(status, code):
+    if _is_transient(status, code):
         return Fault(f"{answer}: it is failing or overloaded. Try again later.", transient=True)
     if status in (412, 416):
         return Fault(answer, Changed)
@@ -101,9 +102,12 @@ def _refusal(error: boto.ClientError, server: str, anonymous: bool) -> Fault:
         return Fault(f"{answer}: the object is archived. Restore it.")
     if status in (401, 403):
         needed = "s3:ListBucket" if error.operation_name == "ListObjectsV2" else "s3:GetObject"
-        advice = "No credentials were found: set some." if anonymous else f"Check that the credentials have {needed}."
+        paying = "For a requester-pays bucket, agree to pay with DALI_TORCH_S3_REQUESTER_PAYS=1."
+        signed = f"Check that the credentials have {needed}. {paying}"
+        advice = "No credentials were found: set some." if anonymous else signed
         return Fault(f"{answer}: access is denied, as it also is to a missing key. {advice}", Denied)
     if status == 404:
         missing = "bucket" if code == "NoSuchBucket" or error.operation_name == "ListObjectsV2" else "object"
         return Fault(f"{answer}: there is no such {missing}. Check the name and the endpoint.", NotFound)
-    return Fault(f"{answer}, which an S3 server should not. {_CHECK_ENDPOINT}")
+    kind = Unsupported if code == "InvalidRequest" else StoreFault
+    return Fault(f"{answer}, which an S3 server should not. {_CHECK_ENDPOINT}", kind)

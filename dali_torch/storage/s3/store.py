@@ -5,24 +5,29 @@ from __future__ import annotations
 import random
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_torch.environment import positive_number
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import Denied, NotFound, changed
+from dali_torch.storage.errors import Denied, NotFound, Unsupported, changed
 from dali_torch.storage.stop import current_stop
 from dali_torch.storage.store import Page, Stamp
 
 if TYPE_CHECKING:
-    from dali_torch.storage.s3.client import Client, Reply
+    from dali_torch.storage.s3.client import Client
 
 ATTEMPTS = 10
 ATTEMPTS_IF_NEVER_REACHED = 3
+LOOK_UPS_IF_NEVER_FOUND = 4  # of credentials, when an unsigned request is denied
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 8.0
+_LEAST_PROGRESS = 16 << 10  # bytes of a body that must arrive within each timeout
+_PIECE = 1 << 20
 
 _T = TypeVar("_T")
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs in forked processes
@@ -44,7 +49,13 @@ class S3:
         bucket, prefix = _split(folder)
         query = {"Bucket": bucket, "Prefix": prefix + stem, "Delimiter": "/"}
         while True:
-            reply = _retry(folder + stem, lambda client: client.api.list_objects_v2(**query))
+            try:
+                reply = _retry(folder + stem, lambda client: client.api.list_objects_v2(**query))
+            except Unsupported:
+                if query["Prefix"] == prefix:
+                    raise
+                query["Prefix"] = prefix  # S3 Express lists only whole folders.
+                continue
             yield _page(reply, prefix)
             if not reply.get("IsTruncated"):
                 return
@@ -104,26 +115,34 @@ def _version(etag: str) -> str:
 
 
 def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview, client: Client) -> None:
-    with client.get(*_split(uri), f"bytes={offset}-{offset + len(view) - 1}", version and f'"{version}"') as reply:
+    (bucket, key), condition = _split(uri), {"IfMatch": f'"{version}"'} if version else {}
+    reply = client.api.get_object(Bucket=bucket, Key=key, Range=f"bytes={offset}-{offset + len(view) - 1}", **condition)
+    with closing(reply["Stream"]) as stream, current_stop().interrupting(stream.shutdown):
         # With no Content-Range, the server has ignored our range and is sending the whole object.
-        span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.content_range or "")
-        start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.length or size)
-        if total != size or (version and reply.etag and _version(reply.etag) != version):
+        span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.get("ContentRange", ""))
+        start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.get("ContentLength") or size)
+        if total != size or (version and _version(reply.get("ETag") or version) != version):
             raise changed(uri)  # the server has ignored If-Match
         if start > offset:
             raise ConnectionError("another range was sent")
-        if start < offset:
-            spare = memoryview(bytearray(min(offset - start, 1 << 20)))
-            for position in range(start, offset, len(spare)):
-                _fill(spare[: offset - position], reply)
-        _fill(view, reply)
+        for _ in _pieces(stream, offset - start, client.timeout):
+            pass
+        for piece in _pieces(stream, len(view), client.timeout):
+            view[: len(piece)], view = piece, view[len(piece) :]
 
 
-def _fill(view: memoryview, reply: Reply) -> None:
-    while view:
-        if not (count := reply.readinto(view)):
+def _pieces(stream: Any, count: int, timeout: float) -> Iterator[bytes]:
+    """The next `count` bytes of a body. One that only trickles counts as stalled, as a silent one does."""
+    deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
+    while count:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if not (piece := stream.read1(min(count, _PIECE), decode_content=False)):
             raise ConnectionError("the body ended early")
-        view = view[count:]
+        yield piece
+        count, owed = count - len(piece), owed - len(piece)
+        if owed <= 0:
+            deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
 
 
 def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
@@ -131,26 +150,29 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
     from dali_torch.storage.s3 import client as s3_client
     from dali_torch.storage.s3.faults import FAULTS, diagnose
 
-    bucket, attempts = _split(uri)[0], positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
+    attempts = positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
     attempt, stop = 0, current_stop()
     while True:
         stop.pause()
         attempt += 1
         client = None
         try:
-            client = s3_client.for_bucket(bucket)
+            client = s3_client.current()
             result = request(client)
             client.served = True
             _reached.add(client.endpoint)
             return result
         except FAULTS as error:
             fault = diagnose(error, client.endpoint, client.anonymous) if client else diagnose(error)
-        reached = client.endpoint in _reached if client else bool(_reached)
-        if client and client.anonymous and fault.kind is Denied and attempt == 1 and not client.served:
-            s3_client.forget(client)  # a busy metadata service looks like having no credentials
-            continue
-        hopeless = fault.unreachable and not reached and attempt >= ATTEMPTS_IF_NEVER_REACHED
-        if not fault.transient or hopeless or attempt >= attempts:
+        if client and client.anonymous and fault.kind is Denied:
+            # A busy metadata service looks like having no credentials.
+            fault = replace(fault, expired=True)
+            allowed = attempts if client.had_credentials else 1 if client.served else LOOK_UPS_IF_NEVER_FOUND
+        elif fault.unreachable and not (client.endpoint in _reached if client else _reached):
+            allowed = ATTEMPTS_IF_NEVER_REACHED if fault.transient else 1
+        else:
+            allowed = attempts if fault.transient else 1
+        if attempt >= min(allowed, attempts):
             # Outside the handler, because the library's own error can quote tokens and passwords.
             raise fault.error(uri, attempt)
         if fault.expired and client:
