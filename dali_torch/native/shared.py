@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
+import errno
 import os
+import resource
 import sys
 import tempfile
 import weakref
-from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 
 from dali_torch.native.jit import U8
+from dali_torch.native.mapping import Mapping, advise, map_file
 
 _CAPACITY = 1 << 40  # The file is sparse: only the pages that are written take memory.
 _MADV_POPULATE_READ = 22  # Linux 5.14 and later.
@@ -21,7 +22,7 @@ _EXTENT = 1 << 20
 
 
 class SharedMemory:
-    """It reaches a child process by fork, or among the arguments of a spawned one."""
+    """It reaches a child process by fork, or among the arguments of a spawned one. It holds one descriptor."""
 
     def __init__(self, inherited: Any = None) -> None:
         if inherited is not None:
@@ -32,8 +33,11 @@ class SharedMemory:
             with tempfile.TemporaryFile() as file:
                 self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, _CAPACITY)
-        self._mapping: mmap.mmap | None = None
+        if inherited is None:
+            limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # It binds files in memory too.
+            os.ftruncate(self.descriptor, _CAPACITY if limit < 0 else min(limit, _CAPACITY))
+        self._capacity = os.fstat(self.descriptor).st_size
+        self._mapping: Mapping | None = None
         self._populated: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,9 +47,14 @@ class SharedMemory:
         """A new array over some bytes. It stays valid after this object has gone."""
         mapping = self._mapping
         if mapping is None or len(mapping) < offset + size:
-            mapping = self._mapping = mmap.mmap(self.descriptor, max(2 * (offset + size), mmap.PAGESIZE))
+            if offset + size > self._capacity:
+                cause = f"The loader needs {offset + size:,} bytes of shared memory, but `ulimit -f` allows"
+                fix = "Raise it, or lower the batch size and DALI_TORCH_READ_AHEAD_MB."
+                raise OSError(errno.EFBIG, f"{cause} {self._capacity:,}. {fix}")
+            length = max(min(2 * (offset + size) + _EXTENT, self._capacity), 1)
+            mapping = self._mapping = map_file(self.descriptor, length, writable=True)
             self._populated = set()
-        return np.frombuffer(mapping, np.uint8, size, offset)
+        return np.frombuffer(memoryview(mapping), np.uint8, size, offset)
 
     def populate(self, offset: int, size: int) -> None:
         """A hint that this process will write some bytes of a view.
@@ -55,5 +64,4 @@ class SharedMemory:
         if sys.platform == "linux" and self._mapping is not None:
             for extent in set(range(-(-offset // _EXTENT), (offset + size) // _EXTENT)) - self._populated:
                 self._populated.add(extent)
-                with suppress(OSError, ValueError):
-                    self._mapping.madvise(_MADV_POPULATE_READ, extent * _EXTENT, _EXTENT)
+                advise(self._mapping, extent * _EXTENT, _EXTENT, _MADV_POPULATE_READ)

@@ -33,7 +33,7 @@ class Disk:
             raise local_error(error, uri) from error
         except (OSError, ValueError):
             return None
-        return stamp_of(status) if stat.S_ISREG(status.st_mode) else None
+        return Stamp(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
 
     def read_into(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> None:
         try:
@@ -44,7 +44,7 @@ class Disk:
                 status = os.fstat(stream.fileno())  # after the read, to notice a write during it
         except OSError as error:
             raise local_error(error, uri) from error
-        if view or stamp_of(status) != stamp:
+        if view or not has_stamp(status, stamp):
             raise changed(uri)
 
     def writing(self, uri: str) -> AbstractContextManager[Path]:
@@ -71,8 +71,9 @@ def save(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, str(status.st_mtime_ns))
+def has_stamp(status: os.stat_result, stamp: Stamp) -> bool:
+    """A stamp with no version fits any file of its size."""
+    return status.st_size == stamp.size and stamp.version in ("", str(status.st_mtime_ns))
 
 
 def local_error(error: OSError, path: str) -> DataError:

@@ -9,11 +9,7 @@ import ssl
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-import filelock
 from tqdm import tqdm
 
 from dali_torch.environment import number_at_least
@@ -35,14 +31,6 @@ def md5_of(content: bytes) -> str:
 def without_query(url: str) -> str:
     """The address to show: the query of a signed one is a secret."""
     return url.partition("?")[0]
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Lets one process at a time make `path`. The system frees the lock of a process that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        yield
 
 
 def download(url: str, md5: str | None, limit: int, advice: str) -> bytes:

@@ -18,11 +18,15 @@ class File:
 
     uri: str  # as `to_uri` gives it, with nothing escaped
     size: int
-    version: str  # its store's word for this content, such as a time or an ETag
+    version: str  # its store's word for this content, such as a time or an ETag; if empty, any is accepted
 
     @property
     def remote(self) -> bool:
         return is_remote(self.uri)
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.version)
 
     @property
     def name(self) -> str:
@@ -40,7 +44,7 @@ class File:
         """Fill a contiguous `view` with the bytes from `offset`."""
         self._check_range(offset, view.nbytes)
         if view.nbytes:
-            store_of(self.uri).read_into(self.uri, Stamp(self.size, self.version), offset, view.cast("B"))
+            store_of(self.uri).read_into(self.uri, self.stamp, offset, view.cast("B"))
 
     def chunks(self) -> Iterator[bytes]:
         """The whole file, in order, in pieces of at most `CHUNK_BYTES`."""

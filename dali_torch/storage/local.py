@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
-import resource
 import time
 import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,17 +17,19 @@ from numba import types
 
 from dali_torch.environment import positive_number
 from dali_torch.native.jit import I64, U8, kernel
+from dali_torch.native.mapping import Mapping, map_file
 from dali_torch.native.scratch import PrivateMemory, Scratch
-from dali_torch.storage.disk import local_error, stamp_of
+from dali_torch.storage.descriptors import keep, release
+from dali_torch.storage.disk import has_stamp, local_error
 from dali_torch.storage.errors import changed
-from dali_torch.storage.files import File
-from dali_torch.storage.mapped import gather_mapped, map_file, unmap
+from dali_torch.storage.files import File, file_at
+from dali_torch.storage.mapped import gather_mapped
 
-_RECHECK_SECONDS = 1.0
+_RECHECK_SECONDS, _CHECKING_SECONDS = 1.0, 0.02  # Of each such period, at most that long is spent on checks.
+_SLOW_SECONDS, _OPENERS = 0.0002, 16
 _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
-_held: set[int] = set()  # The descriptors that all `OpenFiles` of this process keep open.
 read_buffer = Scratch(PrivateMemory)
 
 
@@ -59,13 +64,6 @@ class ReadFailed(Exception):
     """A range could not be read in full. The argument is its position among the ranges asked for."""
 
 
-def _close(descriptors: list[int], mappings: list[tuple[int, int]]) -> None:
-    unmap(mappings)
-    for descriptor in descriptors:
-        _held.discard(descriptor)
-        os.close(descriptor)
-
-
 def _worth_mapping(files: list[File], mean_size: float) -> bool:
     """Mapped pages are the page cache's, but count as resident. For data that cannot stay there, faults cost more."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -76,27 +74,29 @@ def _worth_mapping(files: list[File], mean_size: float) -> bool:
 class OpenFiles:
     """Reads records of about `mean_size` bytes. Thread-safe.
 
-    Files of small records are mapped. Others stay open, up to a quarter of the process's descriptors, or else are
-    opened for each read. A file in use is checked once a second for having been changed.
+    On a network mount, opening a file or asking about it takes a round trip. So each is opened once: files of small
+    records are mapped, and others stay open. Only those for which no descriptor is left are opened for each read. A
+    file in use is checked once a second for having been changed, or less often if the checks would slow the reading.
     """
 
     def __init__(self, files: list[File], mean_size: float = math.inf) -> None:
         self._files, self._mean_size, self._maps = files, mean_size, _worth_mapping(files, mean_size)
         self._descriptors, self._addresses = np.full(len(files), -1), np.full(len(files), -1)
+        # When each was last checked: -inf if it has yet to be opened, and inf if it never needs a check.
         self._checked = np.where([file.size > 0 and not file.remote for file in files], -np.inf, np.inf)
-        self._opened: list[int] = []
-        self._mappings: list[tuple[int, int]] = []
-        self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._next_checks = 0.0
+        self._kept: list[int] = []
+        self._mappings: list[Mapping] = []
         # Not at exit, when threads may still be reading.
-        weakref.finalize(self, _close, self._opened, self._mappings).atexit = False
+        weakref.finalize(self, release, self._kept).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFiles, (self._files, self._mean_size)
 
     def read_joined(self, which: I64, offsets: I64, sizes: I64, starts: I64, total: int) -> U8:
-        """`read`, where each range starts as the one before ends."""
+        """`read` into a buffer of `total` bytes, in which each range starts as the one before ends."""
         if self._maps:
-            self._check_due(which)
+            self._prepare(which)
             addresses = self._addresses[which]
             if addresses.min() > 0 and (joined := gather_mapped(addresses + offsets, sizes, total)) is not None:
                 return joined
@@ -106,54 +106,84 @@ class OpenFiles:
 
     def read(self, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
         """Read a range of file `which[i]` to `buffer[starts[i]:]`. Raises `ReadFailed`, or a `DataError` for a file."""
-        self._check_due(which)
+
+        def open_and_read(rows: I64) -> None:
+            with self._opened(which[rows[0]]) as descriptor:
+                failed = gather(np.full(len(rows), descriptor), offsets[rows], sizes[rows], buffer, starts[rows])
+            if failed >= 0:
+                raise ReadFailed(rows[failed])
+
+        self._prepare(which)
         descriptors = self._descriptors[which]
         if (failed := gather(descriptors, offsets, sizes, buffer, starts)) >= 0:
             raise ReadFailed(failed)
         if descriptors.min(initial=0) < 0:
             closed = np.flatnonzero(descriptors < 0)
             closed = closed[which[closed].argsort(kind="stable")]
-            self._read_closed(closed, which[closed], offsets[closed], sizes[closed], buffer, starts[closed])
+            _overlapped_if_slow(open_and_read, np.split(closed, np.flatnonzero(np.diff(which[closed])) + 1))
 
-    def _check_due(self, which: I64) -> None:
-        now = time.monotonic()
-        if self._checked.min() < now - _RECHECK_SECONDS:
-            for number in np.unique(which[self._checked[which] < now - _RECHECK_SECONDS]).tolist():
-                self._check(number)
-                self._checked[number] = now
+    def reopen(self, number: int) -> None:
+        """Read from now on what is at that file's path. Other threads may still be using the old one, which stays."""
+        self._descriptors[number] = self._addresses[number] = -1
+        self._checked[number] = -np.inf
 
-    def _read_closed(self, rows: I64, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
-        numbers, firsts = np.unique(which, return_index=True)
-        for number, first, last in zip(
-            numbers.tolist(), firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=True
-        ):
-            descriptor, part = self._open(number), slice(first, last)
-            try:
-                failed = gather(np.full(last - first, descriptor), offsets[part], sizes[part], buffer, starts[part])
-            finally:
-                os.close(descriptor)
-            if failed >= 0:
-                raise ReadFailed(rows[first + failed])
+    def _prepare(self, which: I64) -> None:
+        oldest, now = self._checked.min(), time.monotonic()
+        if oldest == -np.inf:
+            _overlapped_if_slow(self._hold, np.unique(which[self._checked[which] == -np.inf]).tolist())
+        if oldest < now - _RECHECK_SECONDS and now >= self._next_checks:
+            self._check_some(which)
 
-    def _check(self, number: int) -> None:
-        descriptor, size = self._open(number), self._files[number].size
-        if self._maps and self._addresses[number] < 0 and (address := map_file(descriptor, size)) > 0:
-            self._mappings.append((address, size))
-            self._addresses[number] = address
-        if self._addresses[number] < 0 and self._descriptors[number] < 0 and len(_held) < self._most:
-            _held.add(descriptor)
-            self._opened.append(descriptor)
-            self._descriptors[number] = descriptor
-        else:
-            os.close(descriptor)
+    def _hold(self, number: int) -> None:
+        file = self._files[number]
+        with self._opened(number) as descriptor:
+            if self._maps:
+                with suppress(OSError):
+                    self._mappings.append(mapping := map_file(descriptor, file.size, writable=False))
+                    self._addresses[number] = ctypes.addressof(mapping)
+            if self._addresses[number] < 0 and (kept := keep(descriptor)) >= 0:
+                self._kept.append(kept)
+                self._descriptors[number] = kept
+        self._checked[number] = time.monotonic() if file.version else np.inf
 
-    def _open(self, number: int) -> int:
+    def _check_some(self, which: I64) -> None:
+        """Check the files that have waited longest, and put off the next checks in proportion to the time taken."""
+        start = time.monotonic()
+        self._next_checks = start + _RECHECK_SECONDS  # So that other threads do not check too.
+        due = np.unique(which[self._checked[which] < start - _RECHECK_SECONDS])
+        try:
+            for number in due[self._checked[due].argsort()].tolist():
+                if file_at(self._files[number].uri) != self._files[number]:
+                    raise changed(self._files[number].uri)
+                self._checked[number] = start
+                if time.monotonic() - start > _CHECKING_SECONDS:
+                    break
+        finally:
+            self._next_checks = start + _RECHECK_SECONDS * (time.monotonic() - start) / _CHECKING_SECONDS
+
+    @contextmanager
+    def _opened(self, number: int) -> Iterator[int]:
         file = self._files[number]
         try:
             descriptor = os.open(file.uri, os.O_RDONLY)
         except OSError as error:
             raise local_error(error, file.uri) from error
-        if stamp_of(os.fstat(descriptor)) != (file.size, file.version):
+        try:
+            if not has_stamp(os.fstat(descriptor), file.stamp):
+                raise changed(file.uri)
+            yield descriptor
+        finally:
             os.close(descriptor)
-            raise changed(file.uri)
-        return descriptor
+
+
+def _overlapped_if_slow(work: Callable[[Any], None], items: list[Any]) -> None:
+    """`work` on each item in turn, until two in a row have been slow. Threads then take the rest."""
+    slow = 0
+    for done, item in enumerate(items):
+        if slow == 2:
+            with ThreadPoolExecutor(_OPENERS, "dali_torch-open") as pool:
+                list(pool.map(work, items[done:]))
+            return
+        start = time.monotonic()
+        work(item)
+        slow = slow + 1 if time.monotonic() - start > _SLOW_SECONDS else 0

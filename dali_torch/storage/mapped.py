@@ -7,8 +7,6 @@ records from the mappings, at about 150 ns each, and answers a missing page with
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from typing import Any
 
 import numpy as np
@@ -22,22 +20,6 @@ _VECTORS = 128  # Records a call: as many as can be prefetched into the first-le
 _CACHE_LINE = 64
 _pwritev: Any = types.ExternalFunction("pwritev", types.intp(types.int32, types.uintp, types.int32, types.int64))
 _scratch = Scratch(SharedMemory)
-
-# Python's own mmap would hold a descriptor for each file.
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-_libc.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
-
-
-def map_file(descriptor: int, size: int) -> int:
-    """The address of a read-only mapping, or -1."""
-    return _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-
-
-def unmap(mappings: list[tuple[int, int]]) -> None:
-    for address, size in mappings:
-        _libc.munmap(address, size)
 
 
 @kernel
@@ -57,6 +39,9 @@ def _write_all(descriptor: int, addresses: I64, sizes: I64) -> bool:
 
 
 def gather_mapped(addresses: I64, sizes: I64, total: int) -> U8 | None:
-    """The ranges, joined. None if one cannot be read."""
-    joined = _scratch.take(total)
+    """The ranges, joined. None if one cannot be read, or if the process's limits leave no shared memory."""
+    try:
+        joined = _scratch.take(total)
+    except OSError:
+        return None
     return joined if _write_all(_scratch.memory.descriptor, addresses, sizes) else None

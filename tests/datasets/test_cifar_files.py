@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import multiprocessing
 import os
@@ -6,7 +7,6 @@ import shutil
 import socket
 from pathlib import Path
 
-import filelock
 import numpy as np
 import pytest
 import torchvision
@@ -51,7 +51,8 @@ def make_read_only(monkeypatch):
         folders.append(folder)
         folder.chmod(0o555)
         if os.access(folder, os.W_OK):  # Modes do not bind the superuser.
-            monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+            monkeypatch.setattr(cifar_files, "save", refuse)
+            monkeypatch.setattr(cifar_files.tempfile, "TemporaryFile", refuse)
 
     yield make
     for folder in folders:
@@ -170,6 +171,28 @@ def test_a_read_only_folder_fails_before_the_download(tmp_path, server, make_rea
     with pytest.raises(DataError, match=r"cannot be written.*STORE_CIFAR10=0"):
         load(tmp_path)
     assert not server.requests
+
+
+@pytest.mark.parametrize("fault", ["read-only", "over quota"])
+def test_a_cache_that_cannot_be_written_costs_one_download(server, make_read_only, monkeypatch, fault):
+    def over_quota(path, content):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    make_read_only(cache_root()) if fault == "read-only" else monkeypatch.setattr(cifar_files, "save", over_quota)
+    with pytest.warns(UserWarning, match="cannot be written.*read in memory"):
+        assert holds(load(None), TRAIN) and holds(load(None, train=False), TEST)
+    assert len(server.requests) == 1
+    monkeypatch.setenv("STORE_CIFAR10", "1")
+    with pytest.raises(DataError, match="cannot be written"):
+        load(None)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def refuse(descriptor, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert holds(load(tmp_path), TRAIN) and torchvision_accepts(tmp_path)
 
 
 @pytest.mark.parametrize("damaged", [f"{FOLDER}/data_batch_3", f"{FOLDER}/batches.meta", ARCHIVE])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import os
+import tempfile
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from dali_torch.cache.lock import locked
 from dali_torch.errors import DataError
 from dali_torch.sources.cifar.layouts import (
     SIZE_LIMIT,
@@ -30,7 +32,7 @@ from dali_torch.sources.cifar.settings import (
 )
 from dali_torch.storage.disk import save
 from dali_torch.storage.download import download as download_bytes
-from dali_torch.storage.download import locked, without_query
+from dali_torch.storage.download import without_query
 
 Name = Literal["CIFAR10", "CIFAR100"]
 
@@ -40,6 +42,10 @@ _spare_splits: dict[tuple[str, str | None, bool], Cifar] = {}
 
 class CifarUnavailable(DataError, RuntimeError):
     """CIFAR is missing or damaged. It is a `RuntimeError` because torchvision raises one here."""
+
+
+class _CannotWrite(CifarUnavailable):
+    """The folder is full, over its quota or read-only."""
 
 
 def load_cifar(
@@ -57,11 +63,17 @@ def load_cifar(
                 damage = None
     elif settings.no_download or (damage and settings.keep and not settings.repair):
         raise location.unavailable(train, damage)
-    elif not settings.keep:
+    elif not settings.keep or (location.is_waiting(train) and not settings.must_keep):
         cifar = location.stream(train)
     else:
-        location.fill()
-        cifar, damage = location.search(train)
+        try:
+            location.fill()
+            cifar, damage = location.search(train)
+        except _CannotWrite as error:
+            if settings.must_keep:
+                raise
+            warnings.warn(f"{error} For now it is read in memory, and each run downloads it.", stacklevel=2)
+            cifar = location.stream(train)
         if cifar is None:
             raise location.unavailable(train, damage)
     if damage:
@@ -83,6 +95,7 @@ class _Location:
     name: str
     settings: CifarSettings
     verify: bool
+    _downloaded: list[tuple[bytes, Files]] = field(default_factory=list)  # So that a failed write costs no second one.
 
     @property
     def archive(self) -> Path | None:
@@ -112,6 +125,10 @@ class _Location:
                 damage = damage or error
         return None, damage
 
+    def is_waiting(self, train: bool) -> bool:
+        """Whether this split is in memory, from a download for the other one."""
+        return (self._url(), self._md5(), train) in _spare_splits
+
     def stream(self, train: bool) -> Cifar:
         """One split of a download that never touches the disk."""
         origin = self._url(), self._md5()
@@ -125,12 +142,13 @@ class _Location:
     def fill(self) -> None:
         """Makes the Python version complete. Files appear whole, so readers need no lock."""
         place = self.settings.place
+        archive = self.archive or place / python_layout(self.name).archive
         try:
-            with locked(self.archive or place / python_layout(self.name).archive):
+            with locked(archive.with_name(f".{archive.name}.lock")):
                 self._fill_under_lock()
         except OSError as error:
             if self._read_whole(self.folder or place)[0] is None:
-                raise CifarUnavailable(
+                raise _CannotWrite(
                     f"{self.name} cannot be written there ({error}). Choose another folder with "
                     f"{self.name}_DATASET_PATH and STORE_{self.name}=1, or keep nothing with STORE_{self.name}=0.",
                     str(place),
@@ -164,6 +182,9 @@ class _Location:
                 raise self.unavailable(None, damage or archive_damage)
             if archive_damage and archive and not (self.settings.repair and archive.name == layout.archive):
                 raise CifarUnavailable(archive_damage.cause, archive_damage.file, archive_damage.record)
+            target = archive.parent if archive else self.settings.place
+            target.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=target).close()  # To fail before the download, which can take long.
             content, files = self._download()
             files.check(self.verify)
             if archive:
@@ -184,8 +205,11 @@ class _Location:
     def _download(self) -> tuple[bytes, Files]:
         name, url = self.name, self._url()
         advice = f"Set {name}_MIRROR to another server, or {name}_DATASET_PATH to a copy of the archive."
-        content = download_bytes(url, self._md5(), SIZE_LIMIT, advice)
-        return content, read_archive(io.BytesIO(content), without_query(url), [python_layout(name)], None)
+        if not self._downloaded:
+            content = download_bytes(url, self._md5(), SIZE_LIMIT, advice)
+            files = read_archive(io.BytesIO(content), without_query(url), [python_layout(name)], None)
+            self._downloaded.append((content, files))
+        return self._downloaded[0]
 
     def _url(self) -> str:
         return download_url(self.name, torchvision_class(self.name).url)

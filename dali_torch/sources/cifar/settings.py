@@ -8,9 +8,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dali_torch.cache.root import cache_root
+from dali_torch.environment import switch
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class CifarSettings:
     """Whether anything may be written."""
     repair: bool
     """Whether files that are already there may be unpacked or replaced."""
+    must_keep: bool = True
+    """Whether it is an error if a download cannot be written. It is not where the place is only the cache."""
 
 
 def settings_for_loading(name: str, root: str | os.PathLike[str] | None, download: bool | None) -> CifarSettings:
     path = os.environ.get(f"{name}_DATASET_PATH")
-    store = _switch(f"STORE_{name}")
+    store = switch(f"STORE_{name}")
     no_download = _offline(name)
     if not no_download and not store:
         if path:
@@ -38,7 +40,8 @@ def settings_for_loading(name: str, root: str | os.PathLike[str] | None, downloa
     in_cache = given is None
     keep = store is not False
     asked = bool(store or (download and not path) or (in_cache and not no_download))
-    return CifarSettings(cache_root() / "cifar" if given is None else _local(given), no_download, keep, keep and asked)
+    place = cache_root() / "cifar" if given is None else _local(given)
+    return CifarSettings(place, no_download, keep, keep and asked, must_keep=bool(store) or not in_cache)
 
 
 def settings_for_fetching(name: str, folder: str | os.PathLike[str]) -> CifarSettings:
@@ -62,14 +65,7 @@ def download_url(name: str, official: str) -> str:
 
 
 def _offline(name: str) -> str | None:
-    return f"{name}_OFFLINE is set" if _switch(f"{name}_OFFLINE") else None
-
-
-def _switch(variable: str) -> bool | None:
-    text = os.environ.get(variable, "").strip()
-    if text and text.lower() not in _SWITCH:
-        raise ValueError(f"{variable} is {text!r}. Set it to 1/0, true/false, yes/no or on/off, or unset it.")
-    return _SWITCH.get(text.lower())
+    return f"{name}_OFFLINE is set" if switch(f"{name}_OFFLINE") else None
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
