@@ -58,7 +58,7 @@ class BlockCache:
         if not view.nbytes:
             return file.read_into(offset, view)
         view = view.cast("B")
-        entry = Entry(xxhash.xxh3_128_digest(ascii((file.uri, file.size, file.version, offset)).encode()), len(view))
+        entry = _entry(file, offset, len(view))
         if self._load(entry, view):
             return
         file.read_into(offset, view)
@@ -66,6 +66,11 @@ class BlockCache:
             self._keep(entry, view)
         except OSError as error:
             _warn_once(self._root, error.strerror)
+
+    def forget(self, file: File, offset: int, size: int) -> None:
+        """Have the next read of this range fetch it again. The entry stays, empty, so the ledger stays right."""
+        with suppress(OSError):
+            os.close(os.open(self._path(_entry(file, offset, size)), os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
 
     @property
     def _root(self) -> Path:
@@ -129,6 +134,10 @@ class BlockCache:
         for path in self._root.glob("??/*.block"):
             if match := _NAME.fullmatch(path.name):
                 yield Entry(bytes.fromhex(match[1]), int(match[2]))
+
+
+def _entry(file: File, offset: int, size: int) -> Entry:
+    return Entry(xxhash.xxh3_128_digest(ascii((file.uri, file.size, file.version, offset)).encode()), size)
 
 
 def _checksum(entry: Entry, view: memoryview) -> bytes:

@@ -6,9 +6,11 @@ files, so when it is missing or damaged it is written again from them.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,8 @@ _HEADER = struct.Struct("<QQQ")  # rows, bytes used, and the next row to offer f
 _ROW = struct.Struct("<16sQ")
 _SLOT = 32  # a header or a row, and its checksum
 _OVERHEAD = 4096  # an entry's checksum and row, and the unused end of its last disk block
+_PATIENCE_SECONDS = 5
+_stuck: set[Path] = set()  # ledgers that this process has waited for in vain
 
 
 class Entry(NamedTuple):
@@ -44,7 +48,7 @@ class Ledger:
         """`scan` gives the entries that are on disk. The lock is on a new descriptor, so it also excludes threads."""
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _lock(descriptor, path)
             try:
                 yield cls(descriptor, scan)
             finally:
@@ -88,6 +92,22 @@ class Ledger:
 
     def _write(self, slot: int, data: bytes) -> None:
         write_all(self._descriptor, memoryview(data), slot * _SLOT)
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    """A holder that was stopped, or whose node died, may never let go. It is waited for once."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if path in _stuck or time.monotonic() > deadline:
+                _stuck.add(path)
+                raise OSError(errno.EAGAIN, "another process keeps it locked") from None
+            time.sleep(0.002)
+        else:
+            _stuck.discard(path)
+            return
 
 
 def write_all(descriptor: int, view: memoryview, offset: int) -> None:

@@ -8,7 +8,18 @@ from dali_torch.errors import DataError
 # A file may inflate to the allowance plus the ratio times its compressed bytes. Deflate reaches 1,032 to 1.
 INFLATION_ALLOWANCE = 2**31
 INFLATION_RATIO = 200
+RECORD_ALLOWANCE, _RECORDS_PER_BYTE = 2**22, 4
 _INFLATE_STEP = 2**15  # Compressed bytes a call, which bounds its output at 33 MB.
+
+
+def most_records(compressed_size: int) -> int:
+    """How many records a compressed file may hold. Each takes memory in the index, however well it compresses."""
+    return RECORD_ALLOWANCE + _RECORDS_PER_BYTE * compressed_size
+
+
+def too_many_records(name: str, most: int) -> DataError:
+    cause = f"it holds more than {most:,} records, the limit for a compressed file of its size."
+    return DataError(f"{cause} If it is sound, decompress it first.", name)
 
 
 def begins_compressed(head: bytes) -> bool:

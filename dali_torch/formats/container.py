@@ -16,8 +16,11 @@ class Container(Protocol):
     def is_compressed(self, head: bytes, name: str) -> bool:
         """Whether a file that begins with these `SNIFF_SIZE` bytes is GZIP or ZLIB. Raises if it is another format."""
 
-    def scan(self, chunks: Iterable[bytes], name: str) -> I64:
-        """The n + 1 boundaries of the framed records in a plain stream, from 0 to its length."""
+    def scan(self, chunks: Iterable[bytes], name: str, most: int | None = None) -> I64:
+        """The n + 1 boundaries of the framed records in a plain stream, from 0 to its length.
+
+        It raises `compression.too_many_records` soon after it has found more than `most`.
+        """
 
     def unframe(self, buffer: U8, starts: I64, sizes: I64) -> tuple[I64, I64]:
         """The starts and sizes of the payloads of framed records. Raises `BadRow` for the first that is damaged."""

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 
 from dali_torch.cache.blocks import BlockCache
+from dali_torch.cache.joined import JoinedIndex
 from dali_torch.errors import BadRow, DataError
 from dali_torch.native.jit import I64, U8, Mask, kernel
 from dali_torch.sources.reader import Request
-from dali_torch.sources.shards import Shard
+from dali_torch.sources.shards import Shard, SharedShards
 from dali_torch.storage.local import OpenFiles, ReadFailed, gather, read_buffer
 from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, ByteRange, copy_ranges
 from dali_torch.storage.stop import current_stop
 
 _LONGEST_GAP = 256 << 10  # Unwanted bytes between two records that cost less to fetch than another request would.
 _LONGEST_BLOCK = 4 * BLOCK_BYTES  # Where records are far above the mean, a block is cut at multiples of this.
+_REREADS = 3  # Of a record that arrives damaged in another way each time.
 
 
 @kernel
@@ -70,12 +73,21 @@ class Records:
     def __init__(self, shards: list[Shard], cache: BlockCache | None) -> None:
         self.names, self.files = [shard.name for shard in shards], [shard.file for shard in shards]
         self.firsts = np.cumsum([0] + [len(shard.offsets) - 1 for shard in shards])
-        self.bounds = np.concatenate([shard.offsets for shard in shards])
+        if isinstance(shards, SharedShards):
+            self._index = shards.joined
+        else:
+            self._index = JoinedIndex(np.concatenate([shard.offsets for shard in shards]))
         self.count, self._container = int(self.firsts[-1]), shards[0].container
         self.mean_size = sum(file.size for file in self.files) / max(self.count, 1)
         self.remote_bytes = sum(file.size for file in self.files if file.remote) / max(self.count, 1)
         self.block = int(BLOCK_BYTES // max(self.mean_size, 1)) + 1
         self._remote, self._cache = np.array([file.remote for file in self.files]), cache
+        self._inflated = {number: shard.inflated for number, shard in enumerate(shards) if shard.inflated}
+        self._damaged_at_source: set[int] = set()  # Shards whose inflated copy need not be checked for each bad record.
+
+    @property
+    def bounds(self) -> I64:
+        return self._index.bounds
 
     def extents(self, ids: I64) -> tuple[I64, I64, I64]:
         """The shard, offset and framed size of each record."""
@@ -111,6 +123,54 @@ class Records:
 
     def read(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
         """A buffer, and the start and size in it of each payload. The container's checksums have been verified."""
+        buffer, starts, sizes = self._read_framed(request, files)
+        rereads: Counter[int] = Counter()
+        while True:
+            try:
+                return buffer, *self._container.unframe(buffer, starts, sizes)
+            except BadRow as bad:
+                row = bad.row
+                rereads[row] += 1
+                record = buffer[starts[row] : starts[row] + sizes[row]]
+                if rereads[row] > _REREADS or not self._read_again(request.ids[row : row + 1], record, files):
+                    raise
+
+    def _read_framed(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
+        """An inflated copy that was deleted, cut short or replaced is restored on the way."""
+        restored: set[int] = set()
+        while True:
+            try:
+                return self._gather(request, files)
+            except DataError as error:
+                lost = {shard for shard in self._inflated if error.file in (self.names[shard], self.files[shard].uri)}
+                if lost <= restored:
+                    raise
+            for shard in lost:
+                self._inflated[shard].restore(self._container)
+                files.reopen(shard)
+            restored |= lost
+
+    def _read_again(self, sample: I64, record: U8, files: OpenFiles) -> bool:
+        """Replace a damaged record's bytes from the user's own file. False if that has the same ones."""
+        shard, offset, size = (int(each[0]) for each in self.extents(sample))
+        file, inflated = self.files[shard], self._inflated.get(shard)
+        if not (inflated or file.remote):
+            return False
+        if inflated and shard not in self._damaged_at_source:
+            inflated.restore(self._container)
+        if self._cache:
+            for block in self.ranges(sample):
+                self._cache.forget(file, block.offset, block.length)
+        fresh = np.frombuffer(file.read(offset, size), np.uint8)
+        if np.array_equal(fresh, record):
+            self._damaged_at_source.add(shard)
+            return False
+        record[:] = fresh
+        if inflated:
+            files.reopen(shard)
+        return True
+
+    def _gather(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
         shards, offsets, sizes = self.extents(request.ids)
         ends = sizes.cumsum()
         starts, local = ends - sizes, ~self._remote[shards] if self.remote_bytes else slice(None)
@@ -124,7 +184,7 @@ class Records:
         except ReadFailed as failed:
             cause = "it cannot be read: the file was cut short after it was opened, or its disk failed. Restore it."
             raise DataError(cause, *self.locate(int(request.ids[local][failed.args[0]]))) from None
-        return buffer, *self._container.unframe(buffer, starts, sizes)
+        return buffer, starts, sizes
 
     def _read_remote(self, request: Request, remote: np.ndarray, sizes: I64, buffer: U8, starts: I64) -> None:
         if request.staged is not None and request.staging:

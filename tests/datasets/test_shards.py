@@ -1,9 +1,12 @@
 import errno
+import fcntl
 import gzip
 import os
 import resource
 import shutil
+import tempfile
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -12,8 +15,10 @@ from pathlib import Path
 import pytest
 
 from dali_torch.cache import indexes as index_cache
-from dali_torch.cache.root import cache_root
+from dali_torch.cache import lock
+from dali_torch.cache.root import cache_root, cache_roots
 from dali_torch.errors import DataError
+from dali_torch.formats import compression
 from dali_torch.formats.tfrecord import framing as tfrecord
 from dali_torch.sources.tfrecord import shards
 from dali_torch.sources.tfrecord.shards import open_shards
@@ -35,6 +40,12 @@ def cached(pattern):
     return sorted(cache_root().glob(pattern))
 
 
+@pytest.fixture(autouse=True)
+def temporary(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
+    return folder
+
+
 @pytest.fixture
 def plain(tmp_path):
     return write_records(tmp_path / "data", PAYLOADS)
@@ -50,7 +61,7 @@ def packed(tmp_path):
 def scans(monkeypatch):
     """The name of each file that is scanned."""
     names, scan = [], tfrecord.scan
-    monkeypatch.setattr(tfrecord.TFRecord, "scan", lambda _, chunks, name: names.append(name) or scan(chunks, name))
+    monkeypatch.setattr(tfrecord.TFRecord, "scan", lambda _, *given: names.append(given[1]) or scan(*given))
     return names
 
 
@@ -131,18 +142,92 @@ def test_a_damaged_cache_is_mended(plain, packed, scans, pattern, damage):
     assert payloads([plain, packed]) == PAYLOADS * 2 and not scans
 
 
-@pytest.mark.parametrize("fault", ["unusable", "full"])
-def test_a_cache_that_cannot_be_written(plain, packed, monkeypatch, fault):
-    def full(path):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("fault", ["unusable", errno.ENOSPC, errno.EDQUOT])
+def test_the_temporary_folder_takes_what_the_cache_cannot(plain, packed, monkeypatch, scans, caplog, fault):
+    def open_unless_in_cache(path, mode="r", *arguments, real=Path.open, **options):
+        if "w" in mode and path.is_relative_to(cache_root()):
+            raise OSError(fault, os.strerror(fault))
+        return real(path, mode, *arguments, **options)
 
-    if fault == "full":
-        monkeypatch.setattr(index_cache, "write_atomically", full)
-    else:
+    if fault == "unusable":
         monkeypatch.setenv("DALI_TORCH_CACHE", str(plain / "cache"))
+    else:
+        monkeypatch.setattr(Path, "open", open_unless_in_cache)
+    assert payloads([plain, packed]) == payloads([plain, packed]) == PAYLOADS * 2
+    assert len(scans) == 2 and str(cache_roots()[1]) in caplog.text
+
+
+def test_only_compressed_files_need_somewhere_to_write(plain, packed, monkeypatch):
+    monkeypatch.setenv("DALI_TORCH_CACHE", str(plain / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(plain / "temporary"))
     assert payloads(plain) == PAYLOADS
     with pytest.raises(DataError, match=r"packed: .*Set DALI_TORCH_CACHE"):
         open_shards(packed)
+
+
+def test_a_temporary_folder_that_others_can_write_is_not_used(temporary):
+    assert len(cache_roots()) == 2
+    next(temporary.iterdir()).chmod(0o777)
+    assert cache_roots() == [cache_root()]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_a_file_system_that_refuses_locks(packed, monkeypatch, code):
+    def refuse(descriptor, operation):
+        raise OSError(code, "No locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert payloads(packed) == PAYLOADS
+
+
+def test_a_lock_whose_holder_shows_no_life_is_broken(packed, monkeypatch):
+    open_shards(packed)
+    (index,) = cached("indexes/*")
+    with index.rename(index.with_suffix(".lock")).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        monkeypatch.setattr(lock, "_ABANDONED_SECONDS", 0.1)
+        assert payloads(packed) == PAYLOADS
+
+
+def test_a_live_holder_keeps_its_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_TOUCH_SECONDS", 0.001)
+    path = tmp_path / "lock"
+    with lock.locked(path):
+        for _ in range(2):
+            os.utime(path, (0, 0))
+            while not path.stat().st_mtime:
+                os.sched_yield()
+        with lock.try_lock(path) as ours:
+            assert not ours and path.exists()
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("change", ["compressed", "middle member", "plain", "frozen times"])
+def test_a_file_replaced_by_one_of_equal_size_and_time(tmp_path, monkeypatch, change):
+    def stat_without_change_time(path, real=os.stat, **options):
+        status = real(path, **options)
+        return os.stat_result(status, {"st_mtime_ns": status.st_mtime_ns, "st_ctime_ns": 0})
+
+    if change == "frozen times":
+        monkeypatch.setattr(os, "stat", stat_without_change_time)
+    path = tmp_path / "data"
+    for middle in ([b"a", b"bb"], [b"cc", b"d"]):
+        records = [b"first", *middle, bytes(100)]
+        parts = [frame(records[0]), b"".join(map(frame, middle)), frame(records[-1])]
+        parts = parts if change in ("plain", "middle member") else [b"".join(parts)]
+        content = b"".join(part if change == "plain" else gzip.compress(part, 0, mtime=0) for part in parts)
+        time.sleep(0.02)  # The clock that stamps files ticks as seldom as every 10 ms.
+        path.write_bytes(content)
+        os.utime(path, (0, 0))
+        assert payloads(path) == records
+
+
+def test_a_small_gzip_of_countless_empty_records_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(compression, "RECORD_ALLOWANCE", 1000)
+    (tmp_path / "bomb").write_bytes(gzip.compress(frame(b"") * 100_000))
+    with pytest.raises(DataError, match=r"bomb: it holds more than [\d,]+ records.*decompress it first"):
+        open_shards(tmp_path / "bomb")
+    assert not cached("inflated/*")
 
 
 def test_inflating_leaves_room_on_the_disk_and_nothing_behind(packed, monkeypatch):

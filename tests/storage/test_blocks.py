@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dali_torch.cache import ledger as ledger_module
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.cache.ledger import Entry
 from dali_torch.storage.paths import Finder
@@ -175,7 +177,7 @@ def test_the_folder_can_be_deleted_while_in_use(tmp_path):
     assert [misses(cache, Source(), range(3)) for _ in range(2)] == [3, 0]
 
 
-@pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("open", errno.EROFS)])
+@pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("pwrite", errno.EDQUOT), ("open", errno.EROFS)])
 def test_a_full_or_read_only_disk(tmp_path, monkeypatch, caplog, call, code):
     def fail(*arguments):
         raise OSError(code, os.strerror(code))
@@ -186,6 +188,17 @@ def test_a_full_or_read_only_disk(tmp_path, monkeypatch, caplog, call, code):
         patch.setattr(os, call, fail)
         assert [misses(cache, Source(), range(5)) for _ in range(2)] == [3, 3]
     assert caplog.text.count(os.strerror(code)) == 1
+    assert [misses(cache, Source(), range(5)) for _ in range(2)] == [3, 0]
+
+
+def test_a_ledger_that_stays_locked(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(ledger_module, "_PATIENCE_SECONDS", 0.01)
+    cache = BlockCache(tmp_path, 5 * COST)
+    misses(cache, Source(), range(2))
+    with next(tmp_path.rglob("ledger")).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert [misses(cache, Source(), range(5)) for _ in range(2)] == [3, 3]
+    assert caplog.text.count("keeps it locked") == 1
     assert [misses(cache, Source(), range(5)) for _ in range(2)] == [3, 0]
 
 

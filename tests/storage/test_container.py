@@ -4,7 +4,7 @@ import gzip
 
 import numpy as np
 
-from dali_torch.cache import indexes
+from dali_torch.cache.indexes import CacheEntry
 from dali_torch.formats.tfrecord.framing import TFRecord
 from dali_torch.sources.records import Records
 from dali_torch.sources.shards import index_files
@@ -17,7 +17,7 @@ class Lines:
     def is_compressed(self, head, name):
         return head.startswith(b"\x1f\x8b")
 
-    def scan(self, chunks, name):
+    def scan(self, chunks, name, most=None):
         return np.cumsum([0, *map(len, b"".join(chunks).splitlines(keepends=True))])
 
     def unframe(self, buffer, starts, sizes):
@@ -28,6 +28,6 @@ def test_lines_as_records(tmp_path):
     (tmp_path / "a").write_bytes(b"one\ntwo\n")
     (tmp_path / "b").write_bytes(gzip.compress(b"\nfour\n"))
     files = Finder().find(tmp_path)
-    records = Records(index_files(files, Lines(), lambda place: None), None)
+    records = Records(index_files(files, Lines()), None)
     assert records.payloads(np.array([3, 0, 2])) == [b"four", b"one", b""]
-    assert all(indexes.load(file, Lines()) and not indexes.load(file, TFRecord()) for file in files)
+    assert all(CacheEntry(file, Lines()).load() and not CacheEntry(file, TFRecord()).load() for file in files)

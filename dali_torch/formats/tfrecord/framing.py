@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dali_torch.errors import BadRow, DataError
-from dali_torch.formats.compression import begins_compressed
+from dali_torch.formats.compression import begins_compressed, too_many_records
 from dali_torch.formats.container import SNIFF_SIZE
 from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
 from dali_torch.native.jit import I64, U8, inline, kernel, load_le32, load_le64
@@ -105,7 +105,7 @@ def framed_size(header: bytes) -> int | None:
     return int(ends[0]) if len(ends) else None
 
 
-def scan(chunks: Iterable[bytes], name: str) -> I64:
+def scan(chunks: Iterable[bytes], name: str, most: int | None = None) -> I64:
     """The n + 1 record boundaries of a plain stream. Lengths are checked here, and payloads when they are read."""
     found = [np.zeros(1, np.int64)]
     records = boundary = seen = 0
@@ -120,6 +120,8 @@ def scan(chunks: Iterable[bytes], name: str) -> I64:
             records += len(ends)
             if fault:
                 raise _not_records(head, name) if records == 0 else DataError(_CAUSES[fault], name, records)
+            if most is not None and records > most:
+                raise too_many_records(name, most)
             if len(ends):
                 found.append(ends + boundary)
                 boundary += int(ends[-1])

@@ -21,12 +21,12 @@ def open_shards(path: Paths, index_path: Paths | None = None, split: str | None 
     finder = Finder()
     files = find_data(finder, path, split)
     index_of = index_finder(finder, files, index_path)
-    return index_files(files, tfrecord.TFRecord(), lambda place: _stored_offsets(files[place], index_of(place)))
+    return index_files(files, tfrecord.TFRecord(), index_of, _stored_offsets)
 
 
-def _stored_offsets(file: File, index: File | None) -> I64 | None:
+def _stored_offsets(file: File, index: File) -> I64 | None:
     try:
-        return None if index is None else _checked_offsets(file, index)
+        return _checked_offsets(file, index)
     except DataError:
         # No index can address a compressed stream. For what is no TFRecord at all, this raises the better error.
         if index_cache.is_compressed(file, tfrecord.TFRecord()):
