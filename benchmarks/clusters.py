@@ -28,7 +28,7 @@ from benchmarks.jobs import SCRATCH
 from dali_torch.formats.tfrecord.index import format_index
 from tests.records import example, frame
 
-SHARDS, DELAY, USUAL_SOFT_LIMIT, RANKS = 1024, 0.002, 1024, 4
+SHARDS, DELAY, USUAL_LIMIT, RANKS = 1024, 0.002, 1024, 4
 ROUNDS, SECONDS = 3, 2.0
 
 
@@ -68,14 +68,16 @@ def rate(dataset: Any, batch: int, delay: float, seconds: float) -> float:
 
 
 def slow_opens(smoke: bool) -> script.Table:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(USUAL_SOFT_LIMIT, hard), hard))
+    """The last row lowers the hard limit for good, so that most shards cannot stay open."""
+    hard, small, large = resource.getrlimit(resource.RLIMIT_NOFILE)[1], example(x=1), example(x=1, blob=bytes(10**5))
     kinds = [
-        ("One integer, batch 4,096", example(x=1), 2000, 4096),
-        ("100 kB, batch 256", example(x=1, blob=bytes(10**5)), 100, 256),
+        ("One integer, batch 4,096", small, 2000, 4096, hard),
+        ("100 kB, batch 256", large, 100, 256, hard),
+        (f"The same, with a hard limit of {USUAL_LIMIT:,} descriptors", large, 100, 256, USUAL_LIMIT),
     ]
     rows = []
-    for name, record, records, batch in kinds:
+    for name, record, records, batch, limit in kinds:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_LIMIT, limit))
         with shards(record, records, 8 if smoke else SHARDS) as glob:
             dataset, seconds = dt.TFRecordDataset(glob, features=(dt.Int64("x"),)), 0.1 if smoke else SECONDS
             rounds = [[rate(dataset, batch, delay, seconds) for delay in (0, DELAY)] for _ in range(ROUNDS)]

@@ -16,6 +16,7 @@ import numpy as np
 from numba import types
 
 from dali_torch.environment import positive_number
+from dali_torch.errors import DataError
 from dali_torch.native.jit import I64, U8, kernel
 from dali_torch.native.mapping import Mapping, map_file
 from dali_torch.native.scratch import PrivateMemory, Scratch
@@ -26,7 +27,7 @@ from dali_torch.storage.files import File, file_at
 from dali_torch.storage.mapped import gather_mapped
 
 _RECHECK_SECONDS, _CHECKING_SECONDS = 1.0, 0.02  # Of each such period, at most that long is spent on checks.
-_SLOW_SECONDS, _OPENERS = 0.0002, 16
+_SLOW_SECONDS, _OPENERS, _MOST_AHEAD = 0.0002, 16, 4096
 _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
@@ -84,7 +85,7 @@ class OpenFiles:
         self._descriptors, self._addresses = np.full(len(files), -1), np.full(len(files), -1)
         # When each was last checked: -inf if it has yet to be opened, and inf if it never needs a check.
         self._checked = np.where([file.size > 0 and not file.remote for file in files], -np.inf, np.inf)
-        self._next_checks = 0.0
+        self._next_checks, self._opened_ahead = 0.0, False
         self._kept: list[int] = []
         self._mappings: list[Mapping] = []
         # Not at exit, when threads may still be reading.
@@ -130,7 +131,10 @@ class OpenFiles:
     def _prepare(self, which: I64) -> None:
         oldest, now = self._checked.min(), time.monotonic()
         if oldest == -np.inf:
-            _overlapped_if_slow(self._hold, np.unique(which[self._checked[which] == -np.inf]).tolist())
+            slow = _overlapped_if_slow(self._hold, np.unique(which[self._checked[which] == -np.inf]).tolist())
+            if slow and not self._opened_ahead:  # A few more for each batch would each time cost a round trip.
+                self._opened_ahead = True
+                _overlapped_if_slow(self._hold_ahead, np.flatnonzero(self._checked == -np.inf)[:_MOST_AHEAD].tolist())
         if oldest < now - _RECHECK_SECONDS and now >= self._next_checks:
             self._check_some(which)
 
@@ -145,6 +149,11 @@ class OpenFiles:
                 self._kept.append(kept)
                 self._descriptors[number] = kept
         self._checked[number] = time.monotonic() if file.version else np.inf
+
+    def _hold_ahead(self, number: int) -> None:
+        with suppress(DataError):  # It is raised again if the file is ever read.
+            if self._checked[number] == -np.inf:
+                self._hold(number)
 
     def _check_some(self, which: I64) -> None:
         """Check the files that have waited longest, and put off the next checks in proportion to the time taken."""
@@ -176,14 +185,15 @@ class OpenFiles:
             os.close(descriptor)
 
 
-def _overlapped_if_slow(work: Callable[[Any], None], items: list[Any]) -> None:
-    """`work` on each item in turn, until two in a row have been slow. Threads then take the rest."""
+def _overlapped_if_slow(work: Callable[[Any], None], items: list[Any]) -> bool:
+    """`work` on each item in turn, until two in a row have been slow. Threads then take the rest, and it gives True."""
     slow = 0
     for done, item in enumerate(items):
         if slow == 2:
             with ThreadPoolExecutor(_OPENERS, "dali_torch-open") as pool:
                 list(pool.map(work, items[done:]))
-            return
+            return True
         start = time.monotonic()
         work(item)
         slow = slow + 1 if time.monotonic() - start > _SLOW_SECONDS else 0
+    return False

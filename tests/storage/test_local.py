@@ -68,9 +68,21 @@ def test_slow_files_are_opened_once_and_together(shards, either_way, monkeypatch
     limit(resource.RLIMIT_NOFILE, soft := held() + 100)
     monkeypatch.setattr(local, "_RECHECK_SECONDS", 0)
     opens = slow_calls(monkeypatch, "open")
-    assert read() == read() == read() == PAYLOADS
+    assert read(range(10)) == PAYLOADS[:10] and len(opens) == COUNT - 1
+    assert read() == read() == PAYLOADS
     assert len(opens) == COUNT - 1 and len({thread for thread, _ in opens}) > 2
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == soft
+
+
+def test_a_file_that_is_opened_ahead_fails_only_when_it_is_read(tmp_path, monkeypatch):
+    for number in range(8):
+        write_records(tmp_path / str(number), [PAYLOADS[number]])
+    read = Reading(tmp_path)
+    (tmp_path / "7").unlink()
+    slow_calls(monkeypatch, "open")
+    assert read(range(5)) == PAYLOADS[:5]
+    with pytest.raises(DataError, match="7: it was deleted"):
+        read([7])
 
 
 def test_slow_checks_are_rationed_and_reach_every_file(shards, monkeypatch):

@@ -123,6 +123,19 @@ def test_a_full_disk_gives_the_same_pixels(monkeypatch):
     assert built() == built() == len(JPEGS)
 
 
+@pytest.mark.parametrize("call", ["write", "pwrite"])
+def test_a_store_over_its_quota_keeps_what_it_has(tmp_path, monkeypatch, call):
+    def over_quota(*arguments):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    store, old, new = TableStore(tmp_path, 1 << 20), b"a" * 16, b"b" * 16
+    store.put(old, b"kept")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, over_quota)
+        store.put(new, b"lost")
+    assert (store.get(old), store.get(new), store.writable) == (b"kept", None, False)
+
+
 def test_a_cache_that_cannot_be_made_gives_the_same_pixels(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DALI_TORCH_CACHE", str(tmp_path / "file"))
