@@ -7,9 +7,10 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from dali_torch.storage.files import File, file_at
 from dali_torch.storage.mapped import gather_mapped
 
 _RECHECK_SECONDS, _CHECKING_SECONDS = 1.0, 0.02  # Of each such period, at most that long is spent on checks.
-_SLOW_SECONDS, _OPENERS, _MOST_AHEAD = 0.0002, 16, 4096
+_SLOW_SECONDS, _OPENERS, _MOST_AHEAD = 0.00025, 16, 4096
 _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
 _pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
@@ -108,12 +109,6 @@ class OpenFiles:
     def read(self, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
         """Read a range of file `which[i]` to `buffer[starts[i]:]`. Raises `ReadFailed`, or a `DataError` for a file."""
 
-        def open_and_read(rows: I64) -> None:
-            with self._opened(which[rows[0]]) as descriptor:
-                failed = gather(np.full(len(rows), descriptor), offsets[rows], sizes[rows], buffer, starts[rows])
-            if failed >= 0:
-                raise ReadFailed(rows[failed])
-
         self._prepare(which)
         descriptors = self._descriptors[which]
         if (failed := gather(descriptors, offsets, sizes, buffer, starts)) >= 0:
@@ -121,7 +116,7 @@ class OpenFiles:
         if descriptors.min(initial=0) < 0:
             closed = np.flatnonzero(descriptors < 0)
             closed = closed[which[closed].argsort(kind="stable")]
-            _overlapped_if_slow(open_and_read, np.split(closed, np.flatnonzero(np.diff(which[closed])) + 1))
+            self._read_closed(closed, which[closed], offsets[closed], sizes[closed], buffer, starts[closed])
 
     def reopen(self, number: int) -> None:
         """Read from now on what is at that file's path. Other threads may still be using the old one, which stays."""
@@ -131,29 +126,41 @@ class OpenFiles:
     def _prepare(self, which: I64) -> None:
         oldest, now = self._checked.min(), time.monotonic()
         if oldest == -np.inf:
-            slow = _overlapped_if_slow(self._hold, np.unique(which[self._checked[which] == -np.inf]).tolist())
-            if slow and not self._opened_ahead:  # A few more for each batch would each time cost a round trip.
-                self._opened_ahead = True
-                _overlapped_if_slow(self._hold_ahead, np.flatnonzero(self._checked == -np.inf)[:_MOST_AHEAD].tolist())
+            unopened = np.unique(which[self._checked[which] == -np.inf]).tolist()
+            if _overlapped_if_slow(partial(self._with_open, self._hold), unopened) and not self._opened_ahead:
+                self._opened_ahead = True  # Otherwise each batch would wait a round trip for the few that are new.
+                _overlapped(self._hold_ahead, np.flatnonzero(self._checked == -np.inf)[:_MOST_AHEAD].tolist())
         if oldest < now - _RECHECK_SECONDS and now >= self._next_checks:
             self._check_some(which)
 
-    def _hold(self, number: int) -> None:
+    def _read_closed(self, rows: I64, which: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) -> None:
+        """`read`, for files that are not kept open. `which` is sorted, and `rows` are the caller's positions."""
+        numbers, firsts = (each.tolist() for each in np.unique(which, return_index=True))
+        parts = dict(zip(numbers, map(slice, firsts, [*firsts[1:], len(rows)]), strict=True))
+
+        def read_part(number: int, descriptor: int) -> None:
+            part = parts[number]
+            descriptors = np.full(part.stop - part.start, descriptor)
+            if (failed := gather(descriptors, offsets[part], sizes[part], buffer, starts[part])) >= 0:
+                raise ReadFailed(rows[part.start + failed])
+
+        _overlapped_if_slow(partial(self._with_open, read_part), numbers)
+
+    def _hold(self, number: int, descriptor: int) -> None:
         file = self._files[number]
-        with self._opened(number) as descriptor:
-            if self._maps:
-                with suppress(OSError):
-                    self._mappings.append(mapping := map_file(descriptor, file.size, writable=False))
-                    self._addresses[number] = ctypes.addressof(mapping)
-            if self._addresses[number] < 0 and (kept := keep(descriptor)) >= 0:
-                self._kept.append(kept)
-                self._descriptors[number] = kept
+        if self._maps:
+            with suppress(OSError):
+                self._mappings.append(mapping := map_file(descriptor, file.size, writable=False))
+                self._addresses[number] = ctypes.addressof(mapping)
+        if self._addresses[number] < 0 and (kept := keep(descriptor)) >= 0:
+            self._kept.append(kept)
+            self._descriptors[number] = kept
         self._checked[number] = time.monotonic() if file.version else np.inf
 
     def _hold_ahead(self, number: int) -> None:
         with suppress(DataError):  # It is raised again if the file is ever read.
             if self._checked[number] == -np.inf:
-                self._hold(number)
+                self._with_open(self._hold, number)
 
     def _check_some(self, which: I64) -> None:
         """Check the files that have waited longest, and put off the next checks in proportion to the time taken."""
@@ -170,30 +177,34 @@ class OpenFiles:
         finally:
             self._next_checks = start + _RECHECK_SECONDS * (time.monotonic() - start) / _CHECKING_SECONDS
 
-    @contextmanager
-    def _opened(self, number: int) -> Iterator[int]:
-        file = self._files[number]
+    def _with_open(self, use: Callable[[int, int], None], number: int) -> float:
+        """Call `use` with a file's number and a descriptor of it. Gives the seconds that opening it took."""
+        file, start = self._files[number], time.monotonic()
         try:
             descriptor = os.open(file.uri, os.O_RDONLY)
         except OSError as error:
             raise local_error(error, file.uri) from error
         try:
+            seconds = time.monotonic() - start
             if not has_stamp(os.fstat(descriptor), file.stamp):
                 raise changed(file.uri)
-            yield descriptor
+            use(number, descriptor)
+            return seconds
         finally:
             os.close(descriptor)
 
 
-def _overlapped_if_slow(work: Callable[[Any], None], items: list[Any]) -> bool:
-    """`work` on each item in turn, until two in a row have been slow. Threads then take the rest, and it gives True."""
+def _overlapped_if_slow(open_file: Callable[[int], float], numbers: list[int]) -> bool:
+    """Open files in turn until three in a row have been slow. Threads then take the rest, and it gives True."""
     slow = 0
-    for done, item in enumerate(items):
-        if slow == 2:
-            with ThreadPoolExecutor(_OPENERS, "dali_torch-open") as pool:
-                list(pool.map(work, items[done:]))
+    for done, number in enumerate(numbers):
+        if slow == 3:
+            _overlapped(open_file, numbers[done:])
             return True
-        start = time.monotonic()
-        work(item)
-        slow = slow + 1 if time.monotonic() - start > _SLOW_SECONDS else 0
+        slow = slow + 1 if open_file(number) > _SLOW_SECONDS else 0
     return False
+
+
+def _overlapped(open_file: Callable[[int], object], numbers: list[int]) -> None:
+    with ThreadPoolExecutor(_OPENERS, "dali_torch-open") as pool:
+        list(pool.map(open_file, numbers))
