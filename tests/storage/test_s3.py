@@ -156,7 +156,8 @@ def test_replaced_object(file, bucket, proxy):
     assert proxy.bytes() < 2000
 
 
-def test_replaced_object_on_a_server_that_ignores_conditions(file, bucket, proxy):
+def test_replaced_object_on_a_server_that_ignores_conditions(file, bucket, proxy, no_credentials):
+    bucket.make_public()  # a signature would cover the header that is dropped
     proxy.inject("ignore-if-match", None)
     bucket.put("a", DATA[::-1])
     with pytest.raises(DataError, match="it was replaced"):
