@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import simplejpeg
 import xxhash
 
+from dali_torch.batch.deferred import ArrayRows
 from dali_torch.cache.root import cache_root
 from dali_torch.cache.tables import TableStore
 from dali_torch.environment import positive_number
@@ -29,14 +32,15 @@ from dali_torch.native.jit import I64, U8, U64
 MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
 SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
 WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as found.
+_TRUSTED_PIXELS = 2048 * 2048  # Up to this size, it costs little to decode whatever a header declares.
 _SCRATCH_BYTES = 16 << 20
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 
-Region = tuple[U8, I64]  # See `render`.
+Region = tuple[U8, I64]  # Decoded pixels, and their (top, left, height, width, bytes a pixel) in the picture.
 
 
 class _Scratch(threading.local):
-    """Reused, since fresh pages cost more than decoding into them. A huge picture's memory is not kept."""
+    """Each thread's buffer for decoded pixels: fresh pages cost more than decoding. Larger pictures get their own."""
 
     def __init__(self) -> None:
         self.bytes = np.empty(_SCRATCH_BYTES, np.uint8)
@@ -57,7 +61,7 @@ def table_store() -> TableStore:
 
 
 def seek_table(store: TableStore, data: U8, header: I64) -> U64:
-    """From the store, else built, and stored if there is room. It is empty if the scan is not sound."""
+    """A JPEG's seek table: from the store, or else built and stored. It is empty if the scan is not valid."""
     if len(data) <= WORTH_STORING:
         return build_table(data, header)
     key = xxhash.xxh3_128_digest(data.data)
@@ -93,10 +97,22 @@ class Encoded:
         )
         self._layouts = np.full((len(pictures), 5), (0, 0, 0, 0, 4))  # Of whole pictures.
         self._layouts[:, 2:4] = self.sizes
-        for row in np.flatnonzero(self.sizes.prod(1) > MAX_PIXELS).tolist():
-            height, width = self.sizes[row]
+        for row in np.flatnonzero(self.sizes.prod(1) > _TRUSTED_PIXELS).tolist():
+            self._check_size(row)
+
+    def _check_size(self, row: int) -> None:
+        """Refuse a vast picture before memory is spent on it. Pillow would fill in the pixels that a file lacks."""
+        (height, width), data = self.sizes[row].tolist(), self._pictures[row]
+        if height * width > MAX_PIXELS:
             raise BadRow(
                 row, f"the picture has {height} x {width} pixels, over the limit of {MAX_PIXELS:,}. Shrink it."
+            )
+        fewest = max(jpeg.fewest_bytes(data, height, width), png.fewest_bytes(data, height, width))
+        if len(data) < fewest and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+            raise BadRow(
+                row,
+                f"the picture declares {height} x {width} pixels, which need at least {fewest:,} bytes, but it has"
+                f" only {len(data):,}. {_ADVICE}",
             )
 
     def _size_of_other(self, row: int) -> tuple[int, int]:
@@ -120,7 +136,7 @@ class Encoded:
             raise BadRow(row, f"the picture cannot be decoded ({error}). {_ADVICE}") from None
 
     def image(self, row: int) -> PIL.Image.Image:
-        """Just as torchvision's loader gives it."""
+        """The whole picture, as torchvision's loader gives it."""
         with self._opened(row) as image:
             converted = image.convert(self.mode)
             if converted.size[::-1] != tuple(self.sizes[row]):
@@ -135,7 +151,7 @@ class Encoded:
         return data, header, seek_table(self._store, data, header)
 
     def region(self, row: int, box: I64) -> Region:
-        """At least the box (top, left, bottom, right). It is valid until this thread decodes another."""
+        """Decode at least the box (top, left, bottom, right). The result is valid until this thread decodes again."""
         if header := self._pngs.get(row):
             if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
                 return _scratch.bytes, self._layouts[row]
@@ -189,3 +205,13 @@ class Decoded:
 
     def region(self, row: int, box: I64) -> Region:
         return self.data[self.ids[row] :].reshape(-1), self.layout
+
+
+def opened(files: Any, mode: str) -> Encoded | Decoded:
+    """The `files` of a `Pictures` column."""
+    if isinstance(files, ArrayRows):
+        return Decoded(files.data, files.ids)
+    # The kernels expect writable arrays.
+    return Encoded(
+        [file if isinstance(file, np.ndarray) else np.frombuffer(bytearray(file), np.uint8) for file in files], mode
+    )

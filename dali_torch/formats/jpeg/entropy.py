@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from dali_torch.formats.jpeg.header import EOI, RST0, SCAN, TABLES
 from dali_torch.native.jit import I16, I64, U8, U32, inline, kernel, load_be64
+from dali_torch.native.numba_internals import trailing_zeros
 from dali_torch.native.vector import LANES, copy_to_ff
 
 # More bytes than the longest MCU. A position is checked once an MCU, so that much must be readable past the end.
@@ -23,7 +23,7 @@ LOOK = 11
 _END_OF_BLOCK = 128
 _LONG_CODE = 0xFF10
 _CHUNK = 4 * LANES
-_WORTH_PAIRING = 20_000
+_WORTH_PAIRING = 20_000  # Bytes. In a smaller file, pairing symbols costs more time than it saves.
 
 
 @inline
@@ -99,17 +99,18 @@ def look_up_tables(data: U8, header: I64) -> U32:
 
 @inline
 def _follows(step: Any, following: Any) -> bool:
-    """Whether an index that shows `step` shows the whole code of the next too."""
-    size: int = trailing_zeros((following >> 16) + 1)  # type: ignore[call-arg]
+    """Whether the LOOK bits that begin with `step`'s symbol also hold the whole code of the following one."""
+    size: int = trailing_zeros((following >> 16) + 1)
     inside = (step & 0xFF) + (following & 0xFF) - size <= LOOK
     return inside & (step & 0xFF00 < 40 << 8) & (following & 0xFFFF != _LONG_CODE)
 
 
 @kernel
 def pair_tables(lookup: U32, header: I64, size: int) -> I64:
-    """AC steps that take two symbols where the index shows them, for a file of `size` bytes. The mask is the second's.
+    """AC look-up tables whose steps take two symbols at once, where both codes fit in the LOOK bits of the index.
 
-    The first's value is in bits 32 to 47, and its advance above them. A lone symbol comes after a value of 0.
+    The low 32 bits are a step over both, with the second symbol's mask. Bits 32 to 47 hold the first symbol's value,
+    and the bits above them its advance. A step over one symbol has a first value of 0. `size` is the file's, in bytes.
     """
     pairs = np.empty((8, 1 << LOOK), np.int64)
     for table in range(4, 8):
