@@ -25,12 +25,12 @@ from benchmarks import script
 from benchmarks.bucket import DELAY
 from benchmarks.contenders import ours
 from benchmarks.jobs import S3_PREFIX, SCRATCH
-from dali_torch.datasets.base import Dataset
 from dali_torch.formats.tfrecord.framing import TFRecord
 from dali_torch.order.sampling import Deal, Epoch
-from dali_torch.order.schedule import Dealt
+from dali_torch.order.schedule import RankSchedule
 from dali_torch.sources.records import Records
 from dali_torch.sources.shards import Shard
+from dali_torch.sources.tfrecord.reader import RecordReader
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import ReadAhead, budget
 from tests import s3
@@ -90,20 +90,19 @@ def opening(smoke: bool) -> script.Table:
     return header, [[f"{count:,}", f"{len(dataset):,}", f"{seconds:.1f}", *counts]]
 
 
-class Simulated(dt.TFRecordDataset):
+class Simulated(RecordReader):
     """Equal shards of records whose sizes vary by a half either way."""
 
     def __init__(self, count: int, record_bytes: int) -> None:
-        Dataset.__init__(self)
         sizes = np.random.default_rng(0).integers(record_bytes // 2, record_bytes * 3 // 2, -(-count // SHARDS))
         offsets = np.concatenate([[0], sizes.cumsum()])
         files = [File(f"s3://simulated/{number}", int(offsets[-1]), "") for number in range(SHARDS)]
         self.records = Records([Shard(file.uri, file, offsets, TFRecord()) for file in files], None)
-        self.size, self.block, self.remote_bytes = self.records.count, self.records.block, self.records.remote_bytes
+        super().__init__(self.records, dt.Record(), "simulated", replaces=False)
 
-    def schedule(self, rank: int, world_size: int) -> Dealt:
+    def schedule(self, rank: int, world_size: int) -> RankSchedule:
         epoch = Epoch(0, 0, True, self.lanes(True, world_size, budget()))
-        return Dealt(self, epoch, Deal(self.size, 0, BATCH, rank, world_size, "split"))
+        return RankSchedule(self, epoch, Deal(self.size, 0, BATCH, rank, world_size, "split"))
 
 
 def mixing(smoke: bool) -> script.Table:
@@ -124,7 +123,7 @@ def mixing(smoke: bool) -> script.Table:
     return ["Ranks", f"Classes in a batch of {BATCH}", "Fewest", "Uniform shuffle", "Share of uniform"], rows
 
 
-def plan_windows(dataset: Simulated, schedule: Dealt, count: int) -> int:
+def plan_windows(dataset: Simulated, schedule: RankSchedule, count: int) -> int:
     """Plans the fetches of a rank's first `count` samples, and gives their number."""
     fetches = 0
 
