@@ -25,18 +25,15 @@ class Pictures:
 
 
 def find_pictures(folder: str) -> Pictures:
-    from dali_torch.datasets.folder import IMG_EXTENSIONS, ImageFolder
+    from dali_torch.datasets.folder import ImageFolder
 
-    root = inside(to_uri(folder), "")
-    if not is_remote(root):
-        dataset = ImageFolder(root)
-        # A broken link gets a stand-in, so that it is reported with the other bad pictures.
-        files = [file_at(path) or File(path, 1, "") for path, _ in dataset.samples]
-        return Pictures(root, dataset.classes, files, dataset.targets)
-    files = Finder().find(f"{root}*/**", lambda name: name.lower().endswith(IMG_EXTENSIONS))
-    names = [file.uri.removeprefix(root).partition("/")[0] for file in files]
-    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-    return Pictures(root, list(numbers), files, [numbers[name] for name in names])
+    dataset = ImageFolder(root := inside(to_uri(folder), ""))
+    # A broken link gets a stand-in, so that it is reported with the other bad pictures.
+    files = [
+        File(str(path), *path.stamp) if is_remote(path) else file_at(path) or File(path, 1, "")
+        for path, _ in dataset.samples
+    ]
+    return Pictures(root, dataset.classes, files, dataset.targets)
 
 
 def find_source(finder: Finder, paths: list[str], split: str | None) -> list[File] | Pictures:

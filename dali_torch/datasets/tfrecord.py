@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import xxhash
 from torch.utils.data import IterableDataset
 
 from dali_torch.batch.columns import map_columns
@@ -25,12 +24,9 @@ from dali_torch.order.draws import Draws
 from dali_torch.sources.reader import Reader, Request
 from dali_torch.sources.records import Records
 from dali_torch.sources.tfrecord import packed
-from dali_torch.sources.tfrecord.reader import RecordReader
+from dali_torch.sources.tfrecord.reader import GLANCE_RECORDS, SURVEY_RECORDS, Examples, RecordReader
 from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.paths import Paths
-
-_SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
-_GLANCE_RECORDS = 8  # Saved states depend on it.
 
 
 class TFRecordDataset(Addable, IterableDataset[Any]):
@@ -72,18 +68,18 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         super().__init__(shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, on_error=on_error)
         cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
         self.records = Records(open_shards(path, index_path, split), cache)
-        self.features = resolve(features, self._sample)
+        self._examples = Examples(self.records)
+        self.features = resolve(features, self._examples.sample)
         flat = flatten(self.features)[0]
         if features is not None:
             self._check_keys([feature for feature in flat if isinstance(feature, Keyed) and _varies(feature)])
-        self._fingerprint = ""
 
     def _check_keys(self, features: list[Keyed]) -> None:
         """A variable-length feature that a record lacks is an empty row, so reading never reveals a mistyped key."""
-        for most in (_GLANCE_RECORDS, _SURVEY_RECORDS):
+        for most in (GLANCE_RECORDS, SURVEY_RECORDS):
             if not features:
                 return
-            sample = survey(self._sample(most))
+            sample = survey(self._examples.sample(most))
             present = {(summary.key, summary.sequence) for summary in sample.summaries}
             features = [each for each in features if (each.key, getattr(each, "sequence", False)) not in present]
         keys = {key for key, _ in present}
@@ -104,22 +100,13 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         names = self.records.names
         return f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}"
 
-    def _sample(self, most: int = _SURVEY_RECORDS) -> list[bytes]:
-        count = max(min(most, int(_SURVEY_BYTES / max(self.records.mean_size, 1))), 1)
-        return self.records.payloads(self.records.spread(count, min(count, _SURVEY_RUNS)))
-
     def survey(self) -> Survey:
         """What a sample of the records holds."""
-        return survey(self._sample())
+        return survey(self._examples.sample())
 
     def fingerprint(self) -> str:
         """A hash of where the records lie, and of eight of them."""
-        if not self._fingerprint:
-            digest = xxhash.xxh3_64(self.records.bounds.data)
-            for payload in self._sample(_GLANCE_RECORDS):
-                digest.update(payload)
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
+        return self._examples.fingerprint
 
     @cached_property
     def classes(self) -> list[str]:
@@ -135,7 +122,7 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
             noted := packed.read_labels(self.records.names, [file.size for file in self.records.files])
         ):
             return noted
-        maker = BatchMaker(RecordReader(self.records, Int64(packed.LABEL_KEY), "", False), Target())
+        maker = BatchMaker(RecordReader(self._examples, Int64(packed.LABEL_KEY), False), Target())
         pieces = np.split(np.arange(self.records.count), range(maker.grain, self.records.count, maker.grain))
         return [label for ids in pieces for label in maker.make(Request(ids), Draws.at(0, ids)).batch.tolist()]
 
@@ -171,7 +158,7 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         replaces = self.on_error == "replace"
         if not frozen and self._indexed is not None and self._indexed.reads(self.features, replaces):
             return self._indexed
-        reader = RecordReader(self.records, self.features, self.fingerprint(), replaces)
+        reader = RecordReader(self._examples, self.features, replaces)
         self._indexed = self._indexed if frozen else reader
         return reader
 

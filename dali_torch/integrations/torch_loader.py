@@ -120,9 +120,11 @@ class SampleIterator(Iterator[Any]):
         cursor = Cursor(self._turn.split, self._turn.passes)
         cursor.chosen = (self._turn.split, False) if self._turn.call else None
         self._job.seed_cursor(cursor, self._drawn)
-        current = cursor.begin(self._dealing.template(self._reader), self._dealing.world_size, len(self._reader))
-        current.data = len(self._reader), self._reader.fingerprint()
-        return current
+        return cursor.begin(self._dealing.template(self._reader), self._dealing.world_size, len(self._reader))
+
+    @cached_property
+    def _data(self) -> tuple[int, str]:
+        return len(self._reader), self._reader.fingerprint()
 
     def _count_pass(self) -> None:
         if self._worker == 0:
@@ -132,7 +134,7 @@ class SampleIterator(Iterator[Any]):
     def _start(self) -> dict[str, Any]:
         """torchdata asks for the state at every step."""
         order = self._pass.order
-        return State(order.number, order, 1, (1,)).to_dict(*self._pass.data)
+        return State(order.number, order, 1, (1,)).to_dict(*self._data)
 
     def state_dict(self) -> dict[str, Any]:
         """One worker's place. Unlike our loader's state, it resumes only with the same ranks, workers and batches."""
@@ -140,7 +142,7 @@ class SampleIterator(Iterator[Any]):
         return {**self._start, "position": self._yielded, "layout": layout, "batching": self._batching}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = State.from_dict(saved, *self._pass.data, self._dealing.shuffle)
+        state = State.from_dict(saved, *self._data, self._dealing.shuffle)
         if saved.get("layout") != [self._dealing.world_size, self._workers]:
             raise ValueError("This state is of other ranks or workers. dali_torch's DataLoader can resume on any.")
         self._pass.order, self._yielded, self._batching = state.order, state.position, saved.get("batching")
@@ -152,8 +154,8 @@ class SampleIterator(Iterator[Any]):
     def _run(self, fetch: Fetch | None) -> Iterator[tuple[int, Any]]:
         """The size of each step, and its batch or its samples."""
         batched, direct = fetch is not None and fetch.slots is not None, fetch is not None and fetch.reads(self)
-        batching = (len(fetch.slots), fetch.drop_last) if fetch and fetch.slots is not None else (None, False)
-        deal = _deal(self._dealing, len(self._reader), *batching, not direct)
+        size, drops = (len(fetch.slots), fetch.drop_last) if fetch and fetch.slots is not None else (None, False)
+        deal = _deal(self._dealing, len(self._reader), size, drops, wrapped=not direct)
         if self._yielded and self._batching != [deal.batch_size, deal.last_batch]:
             raise ValueError(
                 "This state is of another batch_size or drop_last. dali_torch's DataLoader can change them."
@@ -165,7 +167,8 @@ class SampleIterator(Iterator[Any]):
         self._count_pass()
         maker = BatchMaker(self._reader, Target(output=Output.BATCH if whole else Output.SAMPLES))
         options = EngineOptions(self._dealing.memory, allocate=shared if sent else private)
-        agreement = self._dealing.agreement(self._pass) if self._worker == 0 else None
+        self._pass.data = self._data if self._worker == 0 and self._dealing.world_size > 1 else None
+        agreement = self._dealing.agreement(self._pass) if self._pass.data else None
         schedule = WorkerSchedule(rank, self._worker, self._workers, self._yielded)
         self._total = schedule.reached(schedule.steps)
         return _steps(maker, options, schedule, whole, sent, agreement, self._dataset._passes)

@@ -86,7 +86,8 @@ class Epochs:
     def begin(self, reader: Reader, dealing: Dealing) -> Pass:
         self._heed_dataset()
         dealing.seed_cursor(self.cursor)
-        data, sampled = (len(reader), reader.fingerprint()), operator.length_hint(innermost(dealing.batches))
+        data = None if reader.constant and dealing.world_size == 1 else (len(reader), reader.fingerprint())
+        sampled = operator.length_hint(innermost(dealing.batches))
         current = self.cursor.begin(dealing.template(reader), dealing.world_size, max(len(reader), sampled))
         current.data = data
         if agreement := dealing.agreement(current):
@@ -143,7 +144,7 @@ class Epochs:
             state = notes.merged(state, cursor, current)
         if alone:
             state = replace(state, epoch=alone.epoch)
-        if current:
+        if current and current.data:
             data = current.data
         else:
             own = self._dataset if isinstance(self._dataset, Readable) else None

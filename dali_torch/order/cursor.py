@@ -26,7 +26,7 @@ class Pass:
     position: int
     breaks: int  # How many of the epochs before it were broken off.
     chosen: bool  # Whether the user had called `set_epoch`.
-    data: tuple[int, str] = (0, "")  # The size and fingerprint of the data when it began.
+    data: tuple[int, str] | None = None  # The size and fingerprint of the data when it began, if those were taken.
     looped: bool = False  # Whether a `for` statement drives it.
     steps: int = 0
     complete: bool = False  # Whether its last batch has been delivered.

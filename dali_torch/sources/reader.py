@@ -51,6 +51,7 @@ class Reader:
     users_code = False  # Whether it runs the user's code, or holds objects that the user can change unseen.
     takes_gil = False  # Whether it takes the GIL for each sample, and so belongs in processes.
     renews = False  # Whether each epoch has other samples, and not only another order.
+    constant = False  # Whether its dataset always has the same fingerprint, which can then wait until it is needed.
     pinned = False  # Whether its samples cannot change, so that they may be read before their pass starts.
 
     def read(self, request: Request) -> Any:

@@ -37,7 +37,7 @@ def read_classes(uris: list[str]) -> list[str] | None:
 
 def read_labels(uris: list[str], sizes: list[int]) -> list[int] | None:
     """The labels of all records. None unless they were noted for shards of these names and sizes."""
-    noted = {}
+    noted: dict[tuple[str, int], list[int]] = {}
     for file in filter(None, _beside(uris, "labels.json")):
         try:
             saved = json.loads(file.read())

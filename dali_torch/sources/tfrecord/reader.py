@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from dali_torch.batch.deferred import Pictures
 from dali_torch.batch.features import Feature, Image, flatten
@@ -15,19 +16,39 @@ from dali_torch.sources.records import Records
 from dali_torch.storage.local import OpenFiles
 
 _GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
+SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
+GLANCE_RECORDS = 8  # Saved states depend on it.
+
+
+class Examples:
+    """What a few of the records tell about them all."""
+
+    def __init__(self, records: Records) -> None:
+        self.records = records
+
+    def sample(self, most: int = SURVEY_RECORDS) -> list[bytes]:
+        count = max(min(most, int(_SURVEY_BYTES / max(self.records.mean_size, 1))), 1)
+        return self.records.payloads(self.records.spread(count, min(count, _SURVEY_RUNS)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64(self.records.bounds.data)
+        for payload in self.sample(GLANCE_RECORDS):
+            digest.update(payload)
+        return digest.hexdigest()
 
 
 class RecordReader(Reader):
-    pinned = True  # A file that has changed is an error.
+    pinned = constant = True  # A file that has changed is an error.
 
-    def __init__(self, records: Records, features: Any, fingerprint: str, replaces: bool) -> None:
+    def __init__(self, examples: Examples, features: Any, replaces: bool) -> None:
+        self._examples, records = examples, examples.records
         self._features, self._structure = flatten(features)
         self._records, self._files = records, OpenFiles(records.files, records.mean_size)
         self._images = {tag: each for tag, each in enumerate(self._features) if isinstance(each, Image)}
         self.size, self.block, self.remote_bytes = records.count, records.block, records.remote_bytes
         self.replaces, self.takes_gil = replaces, bool(self._images)
         self.grain = int(np.clip(_GRAIN_BYTES / max(records.mean_size, 1), 1, _GRAIN_RECORDS))
-        self._fingerprint = fingerprint
         self.locate, self.remote_sizes, self.ranges = records.locate, records.remote_sizes, records.ranges  # type: ignore[method-assign]
 
     @cached_property
@@ -59,7 +80,7 @@ class RecordReader(Reader):
         return [{tag: image.key for tag, image in self._images.items()}]
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return self._examples.fingerprint
 
     def key(self) -> object:
         plain: list[Feature] = [Image(each.key) if isinstance(each, Image) else each for each in self._features]
