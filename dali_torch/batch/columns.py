@@ -116,9 +116,9 @@ def concatenate(*parts: Any) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
-    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]  # Numbers of two types are promoted.
     require_equal(
-        [describe(part.shape[1:], part.dtype) for part in parts]
+        ["a number" if part.ndim == 1 else describe(part.shape[1:], part.dtype) for part in parts]
         if len(tensors) == len(parts)
         else [type(part).__name__ for part in parts]
     )

@@ -35,8 +35,9 @@ class Dataset(Readable, torch_data.Dataset[Any]):
     ) -> None:
         if on_error not in ("raise", "replace"):
             raise ValueError(f"on_error must be 'raise' or 'replace', not {on_error!r}.")
-        self.shuffle, self.rank, self.world_size, self.on_error = bool(shuffle), rank, world_size, on_error
-        self.seed, self._passes = None if seed is None else operator.index(seed), PassCounter()
+        given = None if seed is None else operator.index(seed)
+        self._given = {"shuffle": bool(shuffle), "seed": given, "rank": rank, "world_size": world_size}
+        vars(self).update({**self._given, **vars(self)}, on_error=on_error, _passes=PassCounter())
         self._order_is_open = shuffle is None  # Then a trainer that shuffles other datasets shuffles this one.
         if (shuffle, seed, rank, world_size) != (None,) * 4 or self._overrides("__iter__"):
             self.__class__ = _iterable(cast(Any, type(self)))

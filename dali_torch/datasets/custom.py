@@ -119,7 +119,8 @@ class Adopted(Addable):
             memo = self._memos.setdefault((id(dataset), ArrayMemo), ArrayMemo())
             return ArrayReader(dataset, name, memo, replaces, frozen)
         own = getattr(dataset, "fingerprint", None)
-        return ItemReader(dataset, own if callable(own) else partial(xxhash.xxh3_64_hexdigest, name.encode()), replaces)
+        fingerprint = own if callable(own) else partial(xxhash.xxh3_64_hexdigest, name.encode())
+        return ItemReader(dataset, fingerprint, replaces, batched=callable(getattr(dataset, "__getitems__", None)))
 
     def __repr__(self) -> str:
         return f"from_dataset({type(self.dataset).__name__} of {len(self.dataset)} samples)"

@@ -197,6 +197,8 @@ def _table(targets: Any) -> Any:
     rows = as_rows(targets)
     if isinstance(rows, (str, bytes, dict, set)) or (rows is not None and not hasattr(rows, "__getitem__")):
         raise TypeError(f"targets must have a row for each path, by position. A {type(targets).__name__} has not.")
+    if isinstance(rows, np.ndarray) and not rows.flags.writeable and not isinstance(rows, np.memmap):
+        return rows.copy()  # As pandas gives them.
     if rows is not None and len(rows) and isinstance(rows[0], list):
         with suppress(ValueError):
             return array if (array := np.array(rows)).dtype.kind in "biuf" else rows

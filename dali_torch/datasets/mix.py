@@ -31,7 +31,8 @@ class Mix(Addable, IterableDataset[Any]):
         datasets: Our datasets, or `Subset`s of them, whose batches have one structure.
         weights: Each dataset's share of an epoch. One that has too few samples repeats them evenly, and one that has
             too many goes on in the next epoch from where it stopped. By default each sample comes once.
-        epoch_size: The samples of an epoch. By default the datasets' total.
+        epoch_size: The samples of an epoch. By default the datasets' total. This and `weights` may be changed
+            between passes.
         shuffle, seed, rank, world_size: As for `DataLoader`. By default the datasets' own, which must then agree.
         on_error: "replace" replaces bad samples of all the datasets, whatever their own setting.
 
@@ -63,12 +64,25 @@ class Mix(Addable, IterableDataset[Any]):
         settings = {name: common(ours, name, "Mix") if value is None else value for name, value in given.items()}
         super().__init__(**settings, on_error=on_error)
         self._order_is_open = shuffle is None and all(map(order_is_open, ours))
-        self._lengths = lengths = [len(dataset) for dataset in self.datasets]
-        self._weighted = weights is not None or epoch_size is not None
-        total = sum(lengths) if epoch_size is None else operator.index(epoch_size)
-        self.counts = (
-            _shares(list(lengths if weights is None else weights), lengths, total) if self._weighted else lengths
-        )
+        self.weights, self.epoch_size, self._lengths = weights, epoch_size, list(map(len, self.datasets))
+        self._count()
+
+    @property
+    def counts(self) -> list[int]:
+        """How many samples of an epoch each dataset gives."""
+        if not self._weighted:
+            return self._lengths
+        total = sum(self._lengths) if self.epoch_size is None else operator.index(self.epoch_size)
+        return _shares(list(self._lengths if self.weights is None else self.weights), self._lengths, total)
+
+    @property
+    def _weighted(self) -> bool:
+        return self.weights is not None or self.epoch_size is not None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("transform", "target_transform") and not self._overrides("__getitem__"):
+            raise AttributeError(f"A Mix has no {name} of its own. Assign that of each of its `datasets`.")
+        super().__setattr__(name, value)
 
     def _count(self) -> int:
         return sum(self.counts)

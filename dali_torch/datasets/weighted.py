@@ -16,6 +16,8 @@ from dali_torch.sources.readable import common, members, reader_of
 from dali_torch.sources.reader import Reader
 from dali_torch.sources.weighted import WeightedReader
 
+_SHARED = ("transform", "target_transform", "classes", "class_to_idx")  # With the dataset in it.
+
 
 class Weighted(Addable, IterableDataset[Any]):
     """Draws from a dataset with replacement, anew in each epoch. They are dealt among ranks, and resume on any number.
@@ -23,7 +25,7 @@ class Weighted(Addable, IterableDataset[Any]):
     Args:
         dataset: One of our datasets, or a `Subset` or `ConcatDataset` of them. Split it first, and weight the part.
         weights: A number for each sample, or "balanced" to draw every class equally often. That takes the classes from
-            the dataset's `targets`. Both are read again for each pass.
+            the dataset's `targets`, before any `target_transform`. Both are read again for each pass.
         epoch_size: The draws of an epoch, over all ranks. By default the dataset's length.
         shuffle: Draws come in random order whatever this is.
         seed, rank, world_size: As for `DataLoader`. By default the dataset's.
@@ -42,7 +44,7 @@ class Weighted(Addable, IterableDataset[Any]):
         weights: Any,
         epoch_size: int | None = None,
         *,
-        shuffle: bool | None = True,
+        shuffle: bool | None = None,
         seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -57,7 +59,17 @@ class Weighted(Addable, IterableDataset[Any]):
         self.epoch_size = None if epoch_size is None else operator.index(epoch_size)
         if self._count() < 1:
             raise ValueError(f"An epoch of Weighted must have at least one draw, not {self._count()}.")
-        self._totals = self._summed()
+        self._open_reader(frozen=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SHARED:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHARED and isinstance(self.dataset, (Subset, ConcatDataset)):
+            raise AttributeError(f"A {type(self.dataset).__name__} has no {name}. Assign that of the dataset in it.")
+        setattr(self.dataset, name, value) if name in _SHARED else super().__setattr__(name, value)
 
     def _summed(self) -> F64:
         weights, size = as_rows(self.weights), len(self.dataset)
@@ -85,8 +97,10 @@ class Weighted(Addable, IterableDataset[Any]):
         return [self.dataset]
 
     def _open_reader(self, frozen: bool) -> Reader:
-        self._totals = self._summed() if frozen else self._totals
-        reader = WeightedReader(reader_of(self.dataset, frozen), self._totals, self._count())
+        whole = reader_of(self.dataset, frozen)
+        if frozen:
+            self._totals = self._summed()
+        reader = WeightedReader(whole, self._totals, self._count())
         reader.replaces |= self.on_error == "replace"
         return reader
 

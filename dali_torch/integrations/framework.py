@@ -37,7 +37,10 @@ class Framework:
 
 def order_is_open(dataset: Any) -> bool:
     """Whether the user has given `shuffle=` to none of our datasets in it."""
-    return all(getattr(each, "_order_is_open", False) and not each.shuffle for each in members(dataset) or [dataset])
+    return all(
+        getattr(each, "_order_is_open", False) and not each._setting("shuffle")
+        for each in members(dataset) or [dataset]
+    )
 
 
 def ending(dealing: Dealing, size: int) -> str:

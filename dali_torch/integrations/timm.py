@@ -17,5 +17,6 @@ def heed(dataset: Any) -> None:
         if module_of(frame).startswith("timm.") and frame.f_code.co_name.endswith("_loader"):
             if "is_training" not in frame.f_locals:
                 raise UnknownInternals("timm", f"its {frame.f_code.co_name} has no is_training")
-            vars(dataset)["shuffle"] = bool(frame.f_locals["is_training"])
+            shuffle = {"shuffle": bool(frame.f_locals["is_training"])}
+            vars(dataset).update(shuffle, _given=dataset._given | shuffle)
             return

@@ -62,10 +62,11 @@ class Surroundings(NamedTuple):
 
 def _dealing(dataset: Any, workers: int = 1) -> tuple[Dealing, Dealing]:
     """As in the job, and as this process is to deal, which is all samples to itself if Accelerate will deal them."""
-    found, detected = dataset._surroundings.now(dataset), dataset.rank is None and dataset.world_size is None
-    place = placement(dataset.rank, dataset.world_size, found.group)
+    found, setting = dataset._surroundings.now(dataset), dataset._setting
+    given = setting("rank"), setting("world_size")
+    place, detected = placement(given[0], given[1], found.group), given == (None, None)
     shuffle, seed = found.training or (False, None)
-    shuffle, seed = shuffle or bool(dataset.shuffle), seed if dataset.seed is None else dataset.seed
+    shuffle, seed = shuffle or bool(setting("shuffle")), seed if setting("seed") is None else setting("seed")
     job = Dealing(seed, None, shuffle, 1, "uneven", *place, detected, budget() // workers, None, Sharing(found.seed))
     return job, replace(job, rank=0, world_size=1) if found.accelerate_deals else job
 

@@ -1,9 +1,11 @@
-"""Keeping batches sound when the user's process forks. Nothing here touches an object that is not ours."""
+"""Keeping batches and open files sound across a fork. In the user's own children, only our objects are touched."""
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
+import stat
 import threading
 import weakref
 from contextlib import suppress
@@ -44,6 +46,20 @@ def spare_in_children(value: T) -> T:
     if (count := len(_cuda_objects)) % 1024 == 0:
         _cuda_objects[:count] = [each for each in _cuda_objects[:count] if each() is not None]
     return value
+
+
+def unshare_file_positions() -> None:
+    """For a worker of ours. A file that the user opened before the fork has one position for all the processes, so a
+    `seek` in one would move another's `read`. This gives each file that is open for reading a position of its own.
+    """
+    for number in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
+        with suppress(OSError):
+            flags = fcntl.fcntl(number, fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(number).st_mode):
+                own = os.open(f"/proc/self/fd/{number}", flags)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, number, os.get_inheritable(number))
+                os.close(own)
 
 
 def _before() -> None:

@@ -67,6 +67,8 @@ def sampler_schedules(
         if len(ids) >= _READ_AHEAD and step:
             yield schedule(final=False)
             start, ids, bounds = start + len(ids), [], [0]
+        if step and np.ndim(step[0]):
+            raise TypeError("The sampler gives lists of indexes. Pass it as batch_sampler=, and leave batch_size out.")
         ids += step[skip:]
         skip = max(skip - len(step), 0)
         bounds += [len(ids)] * (len(ids) > bounds[-1])

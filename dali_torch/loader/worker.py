@@ -13,6 +13,7 @@ from dali_torch.batch.columns import map_columns, samples
 from dali_torch.batch.memory import Allocate, private
 from dali_torch.batch.seeding import Seeder, global_generators
 from dali_torch.loader.batches import BatchMaker, Made
+from dali_torch.loader.forks import unshare_file_positions
 from dali_torch.loader.slabs import Allocator
 from dali_torch.native.jit import I64, U64
 from dali_torch.native.shared import SharedMemory
@@ -76,7 +77,7 @@ class WorkerSetup:
     workers: int
     seed: int
     worker_init: Callable[[int], None] | None
-    dataset: Any
+    dataset: Any  # None unless the worker runs code of the user's.
     introduce: Callable[[int, int, int, Any], None]
 
     def __call__(self, runner: TaskRunner, number: int) -> None:
@@ -85,6 +86,8 @@ class WorkerSetup:
         torch_generator.seed(seed)
         for generator in others:
             generator.seed(hash_of(seed))
+        if self.dataset is not None:
+            unshare_file_positions()
         self.introduce(number, self.workers, seed, self.dataset)
         if self.worker_init:
             self.worker_init(number)

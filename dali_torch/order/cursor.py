@@ -50,6 +50,7 @@ class Cursor:
         self.split, self.count = split, count  # The epoch that deals the samples, and the passes begun over it.
         self.completed = 0  # Of those passes.
         self.chosen: tuple[int, bool] | None = None  # The last `set_epoch`, and whether passes had used it before.
+        self._every_epoch = False  # Whether `set_epoch` has been called for two epochs in a row.
         self.passes: list[Pass] = []  # Those that are running and the latest other one, by their latest steps.
         self._epoch = split  # The training loop's, until a pass has been made.
         self._restored: State | None = None
@@ -60,6 +61,9 @@ class Cursor:
 
     def set_epoch(self, epoch: int) -> None:
         state, upcoming = self._restored, self.upcoming()[0]
+        if state and not state.position:
+            upcoming = max(upcoming, state.order.number)
+        self._every_epoch |= self.chosen is not None and self.chosen[0] + 1 == epoch
         resumes = state is not None and state.position > 0 and state.epoch == epoch
         if resumes and (not self._announced or not any(attempt.complete for attempt in self._attempts)):
             self.count = self._restored_count
@@ -194,6 +198,10 @@ class Cursor:
         if current:
             count = self.split + self.count - current.order.number
             return State(current.epoch, current.order, current.position, (count,), seeds, chosen)
+        if self.chosen and (self._every_epoch or epoch == self.chosen[0] + 2):
+            epoch = min(
+                epoch, self.chosen[0] + 1
+            )  # The passes after the first were for something else, such as a test.
         split, count = (self.split + self.count, 0) if world_size == 1 else (self.split, self.count)
         return State(epoch, Epoch(self.seed, split, shuffle), 0, (count,), seeds, chosen)
 

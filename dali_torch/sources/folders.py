@@ -35,7 +35,9 @@ class _Field(Sequence[Any]):
 def frozen_samples(folder: Any, memo: FolderMemo, glance: bool = False) -> tuple[FrozenFileList, Labels]:
     def freeze(samples: list[Any]) -> tuple[FrozenFileList, Labels]:
         paths = [row[0] if isinstance(row[0], str) else os.fsdecode(row[0]) for row in samples]
-        return FrozenFileList(paths, os.fspath(folder.root)), Labels.copied([row[1] for row in samples])
+        return FrozenFileList(paths, os.fspath(getattr(folder, "root", None) or "")), Labels.copied(
+            [row[1] for row in samples]
+        )
 
     return memo.get(folder.samples, freeze, glance)
 

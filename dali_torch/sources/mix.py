@@ -32,6 +32,7 @@ class MixReader(Reader):
         self.remote_bytes = fetched / max(len(self), 1)
         self.users_code = any(reader.users_code for reader in readers)
         self.takes_gil = any(reader.takes_gil for reader in readers)
+        self.renews = self._counts != list(map(len, readers)) or any(reader.renews for reader in readers)
         self.pinned = all(reader.pinned for reader in readers)
 
     def __len__(self) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any
 
 import xxhash
@@ -25,6 +26,7 @@ class Readable:
     rank: int | None = None
     world_size: int | None = None
     on_error: str = "raise"
+    _given: Mapping[str, Any] = MappingProxyType({})  # The settings that `__init__` was given.
 
     @cached_property
     def _passes(self) -> PassCounter:
@@ -38,6 +40,10 @@ class Readable:
     def _overrides(self, method: str) -> bool:
         """Whether a user's subclass has its own."""
         return not str(getattr(getattr(type(self), method), "__module__", "")).startswith("dali_torch.")
+
+    def _setting(self, name: str) -> Any:
+        """`shuffle`, `seed`, `rank` or `world_size`. A user's subclass may have attributes of these names for itself."""
+        return getattr(self, name) if type(self).__module__.startswith("dali_torch.") else self._given.get(name)
 
     def _listens(self) -> bool:
         """Whether code of the user's is waiting for `set_epoch`."""
@@ -77,7 +83,7 @@ def _is_concat(dataset: Any) -> bool:
 
 def common(datasets: list[Readable], name: str, place: str) -> Any:
     """The `shuffle`, `seed`, `rank` or `world_size` of them all."""
-    values = {bool(dataset.shuffle) if name == "shuffle" else getattr(dataset, name) for dataset in datasets}
+    values = {bool(dataset._setting(name)) if name == "shuffle" else dataset._setting(name) for dataset in datasets}
     if len(values) > 1:
         raise ValueError(f"The datasets differ in {name}. Pass {name}= to {place}, which decides for all of them.")
     return values.pop()

@@ -88,7 +88,8 @@ def _build_missing(found: list[Indexed | None], entries: list[CacheEntry]) -> li
         return _twice_if_remote(lambda: entries[place].try_build(chunks), entries[place].file)
 
     while missing := [place for place, each in enumerate(found) if each is None]:
-        built = in_parallel("Indexing", build, missing, sum(entries[place].file.size for place in missing), _BUILDERS)
+        size = sum(entries[place].file.size for place in missing)
+        built = in_parallel("Indexing", build, missing, size, _BUILDERS, delay=1)
         for place, each in zip(missing, built, strict=True):
             found[place] = each
         if None in built:  # Another rank has locked that file, and will leave its index in the cache.

@@ -24,6 +24,11 @@ class ChoosingReader(Reader):
     """Chooses among another reader's samples. Ids are those of the whole. Indexes, which samplers give, are its own."""
 
     def __init__(self, whole: Reader) -> None:
+        if whole.renews:
+            raise ValueError(
+                "A Weighted, or a Mix with weights, has other samples in each epoch, so a Subset or a Weighted of it would"
+                " repeat some and never reach others. Split or weight its datasets, and mix the results."
+            )
         self._whole = whole
         for name in _DELEGATED:
             setattr(self, name, getattr(whole, name))
@@ -35,7 +40,7 @@ class ChoosingReader(Reader):
 class SubsetReader(ChoosingReader):
     def __init__(self, whole: Reader, indices: Any, frozen: bool) -> None:
         super().__init__(whole)
-        self._indices = np.array(np.asarray(indices), np.int64) if frozen else indices
+        self._indices = np.array(np.asarray(indices), np.int64).reshape(len(indices)) if frozen else indices
 
     @cached_property
     def _ids(self) -> I64:
@@ -61,7 +66,7 @@ class SubsetReader(ChoosingReader):
     def ids_of(self, indexes: I64) -> I64:
         rows, indices = super().ids_of(indexes), self._indices
         chosen = indices[rows] if isinstance(indices, (np.ndarray, Tensor)) else [indices[row] for row in rows.tolist()]
-        return self._whole.ids_of(np.asarray(chosen, np.int64))
+        return self._whole.ids_of(np.asarray(chosen, np.int64).reshape(len(rows)))
 
     def substitute(self, sample: int, fraction: float) -> int:
         return int(self._ids[int(fraction * len(self))])

@@ -34,6 +34,9 @@ class WeightedReader(ChoosingReader):
         return self._whole.ids_of(indexes)
 
     def order(self, epoch: Epoch, positions: I64, counts: I64 | None) -> I64:
+        if counts is not None:  # Draws cannot clash, so each rank's may follow its own seed too.
+            salts = np.array(epoch.repeats[0].salts, np.uint64)
+            counts = (salts[positions % len(salts)] >> np.uint64(32)).astype(np.int64)
         return super().order(replace(epoch, shuffle=True), positions, counts)  # Draws have no stored order.
 
     def stream(self, epoch: Epoch, places: I64, counts: I64 | None) -> I64:
@@ -53,10 +56,8 @@ class WeightedReader(ChoosingReader):
         return int(self._at(np.array([fraction]))[0])
 
     def fingerprint(self) -> str:
-        return xxhash.xxh3_64_hexdigest(f"{self._whole.fingerprint()} {self._digest()}".encode())
+        """Without the weights, which scripts change as they train."""
+        return xxhash.xxh3_64_hexdigest(f"weighted {self._whole.fingerprint()}".encode())
 
     def key(self) -> object:
-        return self._whole.key(), self._digest(), self._length, self.replaces
-
-    def _digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self._totals.data)
+        return self._whole.key(), xxhash.xxh3_128_digest(self._totals.data), self._length, self.replaces

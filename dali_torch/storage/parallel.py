@@ -13,7 +13,6 @@ from tqdm import tqdm
 from dali_torch.storage.files import File
 
 THREADS = min((os.cpu_count() or 1) + 2, 16)  # Each holds a few chunks.
-_BAR_DELAY = 1  # Seconds.
 
 Chunks = Callable[[File], Iterator[bytes]]
 _Item = TypeVar("_Item")
@@ -21,11 +20,16 @@ _Result = TypeVar("_Result")
 
 
 def in_parallel(
-    label: str, work: Callable[[_Item, Chunks], _Result], items: Sequence[_Item], total: int, threads: int = THREADS
+    label: str,
+    work: Callable[[_Item, Chunks], _Result],
+    items: Sequence[_Item],
+    total: int,
+    threads: int = THREADS,
+    delay: float = 0,
 ) -> list[_Result]:
     """The results in order. `work` reads through its second argument, which stops it after an error or Ctrl-C.
 
-    A terminal is shown how many of `total` bytes have been read that way.
+    A terminal is shown how many of `total` bytes have been read that way, after `delay` seconds.
     """
     stop, counting = threading.Event(), threading.Lock()
 
@@ -39,7 +43,7 @@ def in_parallel(
                     bar.update(len(chunk))
 
     shown = total and sys.stderr and sys.stderr.isatty()  # Even a disabled bar would leave a thread running.
-    progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=_BAR_DELAY) if shown else nullcontext()
+    progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=delay) if shown else nullcontext()
     with progress as bar, ThreadPoolExecutor(threads, "dali_torch-open") as pool:
         try:
             return list(pool.map(lambda item: work(item, chunks), items))

@@ -47,14 +47,14 @@ def test_ranks_share_one_epoch_of_draws_and_resume_on_another_number(tmp_path):
         loader.load_state_dict(json.loads(json.dumps(ranks[1].state_dict())))
     assert sorted(seen + labels(batch for loader in resumed for batch in loader)) == sorted(whole)
     with pytest.raises(dt.DataError, match="other data"):
-        dt.DataLoader(dt.Weighted(data.dataset, np.ones(500), 101)).load_state_dict(ranks[0].state_dict())
+        dt.DataLoader(dt.Weighted(numbers(tmp_path, 500, 1), np.ones(500), 101)).load_state_dict(ranks[0].state_dict())
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("in_mix", [False, True])
 def test_every_pass_draws_anew(tmp_path, world_size, in_mix):
     data = dt.Weighted(numbers(tmp_path, 40), np.ones(40), 10)
-    data = dt.Mix([data, numbers(tmp_path, 2, 100, shuffle=True)], [2, 1], 9) if in_mix else data
+    data = dt.Mix([data, numbers(tmp_path, 2, 100)], [2, 1], 9) if in_mix else data
     loader = dt.DataLoader(data, 2, seed=0, rank=0, world_size=world_size)
     assert {label for _ in range(150) for label in labels(loader)} >= set(range(40))
 

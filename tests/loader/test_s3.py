@@ -199,6 +199,7 @@ def test_requests_are_under_way_together(remote, proxy, budget):
 def test_scattered_records_are_fetched_in_few_requests(remote, proxy, budget):
     budget(1)
     dataset = opened(f"{remote}/small")
+    dataset.fingerprint()  # It reads a few records, once.
     proxy.reset()
     assert sorted(flat(epoch(Subset(dataset, range(0, SMALL, 3)), shuffle=True))) == list(range(0, SMALL, 3))
     assert proxy.count("GET") <= 3

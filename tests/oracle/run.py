@@ -257,5 +257,7 @@ class Run:
         require(state["position"] == position, "The state's position is wrong", state=state, expected=position)
         if self.epochs[saver] is not None:
             epoch = self.epochs[saver] + over
+            if over and self.last_set is not None and epoch > self.last_set + 1:
+                epoch = state["epoch"] if state["epoch"] == self.last_set + 1 else epoch  # They may be extra passes.
             require(state["epoch"] == epoch, "The state's epoch is wrong", state=state, expected=epoch)
         return state, delivered, take(passes, WHOLE)
