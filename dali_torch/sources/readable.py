@@ -42,7 +42,7 @@ class Readable:
         return not str(getattr(getattr(type(self), method), "__module__", "")).startswith("dali_torch.")
 
     def _setting(self, name: str) -> Any:
-        """`shuffle`, `seed`, `rank` or `world_size`. A user's subclass may have attributes of these names for itself."""
+        """`shuffle`, `seed`, `rank` or `world_size`. A user's subclass may use these names for itself."""
         return getattr(self, name) if type(self).__module__.startswith("dali_torch.") else self._given.get(name)
 
     def _listens(self) -> bool:

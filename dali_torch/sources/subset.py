@@ -26,8 +26,8 @@ class ChoosingReader(Reader):
     def __init__(self, whole: Reader) -> None:
         if whole.renews:
             raise ValueError(
-                "A Weighted, or a Mix with weights, has other samples in each epoch, so a Subset or a Weighted of it would"
-                " repeat some and never reach others. Split or weight its datasets, and mix the results."
+                "A Weighted, or a Mix with weights, has other samples in each epoch, so a Subset or a Weighted of it"
+                " would repeat some and never reach others. Split or weight its datasets, and mix the results."
             )
         self._whole = whole
         for name in _DELEGATED:
