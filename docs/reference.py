@@ -67,7 +67,7 @@ def _text(value: Any) -> str:
 
 def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
-    yield f"```python\n{_call(f'dali_torch.{name}' if '.' in name else f'dt.{name}', value)}\n```"
+    yield f"```text\n{_call(f'dali_torch.{name}' if '.' in name else f'dt.{name}', value)}\n```"
     yield _text(value)
     for own, member in vars(value).items() if inspect.isclass(value) else ():
         function = getattr(member, "fget", None) or getattr(member, "func", None) or getattr(member, "__func__", member)

@@ -57,6 +57,7 @@ class _Recipe:
         self.target, self._resident, self.shape = target, resident, repr(map_columns(lambda _: 0, outline))
         self.pipelines = [] if target.output is Output.ITEMS else list(map(self._plan, _by_files(columns)))
         self.values = {tag: column for tag, column in enumerate(columns) if isinstance(column, Values)}
+        self._idle = not any(isinstance(column, (Pictures, Values)) for column in columns)
         self._seeders = {tag: Seeder(column.function) for tag, column in self.values.items() if column.function}
 
     def _plan(self, group: dict[int, Pictures]) -> Pipeline:
@@ -74,6 +75,8 @@ class _Recipe:
         return self._plan(group)
 
     def run(self, batch: Any, draws: Draws, allocate: Allocate, pictures: bool = True) -> Any:
+        if self._idle:
+            return batch
         if isinstance(batch, Values):  # Whole samples.
             return self._collate(batch, 0, draws, allocate)
         columns = leaves(batch)

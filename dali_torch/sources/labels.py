@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -24,8 +25,12 @@ def as_rows(values: Any) -> Any:
     return values.to_numpy() if hasattr(values, "to_numpy") else values
 
 
+def _as_list(values: Sequence[Any]) -> list[Any]:
+    return values if isinstance(values, list) else list(values)
+
+
 class Memo(Generic[T]):
-    """What was last made of a list, for as long as that holds the very same objects."""
+    """What was last made of a list, for as long as that holds the same values."""
 
     def __init__(self) -> None:
         self._held: tuple[list[Any], T] | None = None
@@ -35,11 +40,12 @@ class Memo(Generic[T]):
 
     def get(self, values: Sequence[Any], make: Callable[[list[Any]], T], glance: bool = False) -> T:
         """With `glance`, a long list of unchanged length is only compared at some thousand places."""
-        if held := self._held:
+        if (held := self._held) and len(held[0]) == len(values):
             step = slice(None, None, max(len(values) // _GLANCE, 1))
-            pairs = (held[0][step], values[step]) if glance else (held[0], values)
-            if len(held[0]) == len(values) and all(map(operator.is_, *pairs)):
-                return held[1]
+            with suppress(RuntimeError, ValueError):  # Tensors and arrays do not say whether they are equal.
+                # Equality alone would miss labels that have become floats or booleans.
+                if all(map(operator.is_, held[0][step], values[step])) and (glance or held[0] == _as_list(values)):
+                    return held[1]
         copy = list(values)
         made = make(copy)
         self._held = None if list in set(map(type, copy)) else (copy, made)  # Rows that are lists can change in place.
