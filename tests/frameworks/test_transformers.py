@@ -1,3 +1,5 @@
+import doctest
+
 import psutil
 import pytest
 import torch
@@ -10,6 +12,7 @@ from dali_torch.integrations.frames import UnknownInternals
 from dali_torch.integrations.transformers import Trainer
 from tests.frameworks.models import hugging_face
 from tests.numbered import flat, numbered
+from tests.records import example, write_records
 
 STORED = list(range(40))
 
@@ -153,6 +156,13 @@ def test_whole_batches_are_what_the_default_collator_makes(records, remove):
 def test_other_datasets_are_read_as_usual():
     data = [{"id": number} for number in STORED]
     assert trained(Trainer, data) == trained(transformers.Trainer, data)
+
+
+def test_the_docstrings_example():
+    write_records("train.tfrecord", (example(label=number, weight=number / 2) for number in range(12)))
+    test = doctest.DocTestParser().get_doctest(Trainer.__doc__, {"dt": dt, "torch": torch}, "Trainer", None, 0)
+    result = doctest.DocTestRunner().run(test)
+    assert result.attempted and not result.failed
 
 
 def test_a_renamed_hook_is_noticed(records, monkeypatch):
