@@ -240,6 +240,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """
         if isinstance(self._loader, ForeignLoader):
             return self._loader.load_state_dict(state)
+        if isinstance(state, Mapping) and state.get("shuffle") is False and self._dealing().shuffle:
+            self._order_is_open = False  # A framework would now shuffle a run that began in stored order.
         self._loader.epochs.load_state_dict(state, self._dealing())
         self._restored = True
         if isinstance(self.sampler, EpochSampler):
