@@ -16,7 +16,7 @@ from torchvision import transforms as T
 import dali_torch as dt
 from benchmarks.pictures import pictures as public_pictures
 from dali_torch.batch.deferred import Target
-from dali_torch.batch.per_sample import private
+from dali_torch.batch.memory import private
 from dali_torch.images import gpu
 from dali_torch.images.decode import Encoded
 from dali_torch.images.gpu import decoder as on_device
@@ -154,6 +154,14 @@ def test_the_rows_of_several_tasks_are_joined(decoding, tmp_path):
     files = [encode(photo(number, 3, 3), "PNG") for number in range(66)]
     dataset = photo_records(tmp_path, files, T.Compose([T.CenterCrop(2), T.PILToTensor()]))
     assert_same_as_host(dataset, decoding, batch_size=66, num_workers=2)
+
+
+def test_a_mix_is_decoded_on_the_device(decoding, tmp_path, monkeypatch):
+    files, decoded, decode = files_for(decoding)[:2], [], on_device.DeviceDecoder.__call__
+    mix = photo_records(tmp_path / "a", files[:1], CROP) + photo_records(tmp_path / "b", files[1:], CROP)
+    monkeypatch.setattr(on_device.DeviceDecoder, "__call__", lambda *given: decoded.append(1) or decode(*given))
+    assert_same_as_host(mix, decoding, batch_size=2, num_workers=0)
+    assert decoded
 
 
 def test_only_plain_sound_jpegs_go_to_the_device():
