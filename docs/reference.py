@@ -29,7 +29,7 @@ SECTIONS = {
 HEAD = """# API reference
 
 `python -m docs.reference` makes this page from the docstrings, and the tests run every example. They assume
-`import torch`, `import dali_torch as dt` and `from torchvision import transforms as T`. The `Trainer` for Hugging Face has
+`import torch`, `import dali_torch as dt` and `from torchvision import transforms as T`. Hugging Face's `Trainer` has
 [its own page](transformers.md).
 """
 
