@@ -57,8 +57,10 @@ class Pictures:
         >>> class Cats(dt.Source):
         ...     def __len__(self):
         ...         return 6
+        ...
         ...     def fingerprint(self):
         ...         return "cats"
+        ...
         ...     def read(self, ids):
         ...         return dt.Pictures([open(f"pictures/cat/{n}.jpg", "rb").read() for n in ids], T.CenterCrop(16))
         >>> next(iter(dt.DataLoader(Cats(), 4))).shape

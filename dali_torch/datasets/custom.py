@@ -34,8 +34,10 @@ class Source(Addable):
         >>> class Squares(dt.Source):
         ...     def __len__(self):
         ...         return 5
+        ...
         ...     def fingerprint(self):
         ...         return "squares"
+        ...
         ...     def read(self, ids):
         ...         return {"n": ids, "square": ids**2}
         >>> next(iter(dt.DataLoader(Squares(), 4)))["square"]
