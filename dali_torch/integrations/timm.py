@@ -18,5 +18,5 @@ def heed(dataset: Any) -> None:
             if "is_training" not in frame.f_locals:
                 raise UnknownInternals("timm", f"its {frame.f_code.co_name} has no is_training")
             shuffle = {"shuffle": bool(frame.f_locals["is_training"])}
-            vars(dataset).update(shuffle, _given=dataset._given | shuffle)
+            vars(dataset).update(shuffle, _given=vars(dataset)["_given"] | shuffle)
             return
