@@ -18,6 +18,7 @@ from dali_torch.storage.files import File
 from dali_torch.storage.parallel import Chunks, in_parallel
 
 _OPENERS = 32  # Threads that wait on small requests. Each holds a descriptor or two at a time.
+_BAR_DELAY = 1  # Seconds.
 _BUILDERS = 8  # Threads that scan whole files. Each holds a few chunks.
 _WORTH_SHARING = 8 << 20  # Bytes of index.
 
@@ -89,7 +90,7 @@ def _build_missing(found: list[Indexed | None], entries: list[CacheEntry]) -> li
 
     while missing := [place for place, each in enumerate(found) if each is None]:
         size = sum(entries[place].file.size for place in missing)
-        built = in_parallel("Indexing", build, missing, size, _BUILDERS, delay=1)
+        built = in_parallel("Indexing", build, missing, size, _BUILDERS, _BAR_DELAY)
         for place, each in zip(missing, built, strict=True):
             found[place] = each
         if None in built:  # Another rank has locked that file, and will leave its index in the cache.

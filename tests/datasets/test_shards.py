@@ -261,7 +261,7 @@ def test_many_files_with_few_descriptors(tmp_path):
 
 
 def test_a_terminal_gets_a_progress_bar(plain, monkeypatch, capsys):
-    monkeypatch.setattr("dali_torch.storage.parallel._BAR_DELAY", 0)
+    monkeypatch.setattr("dali_torch.sources.shards._BAR_DELAY", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     open_shards(plain)
     assert "Indexing: 100%" in capsys.readouterr().err
