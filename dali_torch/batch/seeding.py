@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import random
 import threading
@@ -17,19 +16,12 @@ import torch
 import xxhash
 
 from dali_torch.batch.generators import Generator, find_generators
+from dali_torch.native.locks import ProcessLock
 from dali_torch.order.draws import hash_of
 
 Seed = Callable[[int], None]
 
-_borrowing = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _borrowing
-    _borrowing = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
+_borrowing = ProcessLock()
 
 
 def global_generators(device: torch.device | None = None) -> list[Generator]:
@@ -81,7 +73,7 @@ class Seeder:
                 else:
                     generator.seed(value)
 
-        with _borrowing:
+        with _borrowing.own:
             try:
                 yield seed
             finally:

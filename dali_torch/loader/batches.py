@@ -51,10 +51,10 @@ class BatchMaker:
 
     def summary(self) -> list[str]:
         """How each transform is split."""
-        parts = list(zip(self.stage.summaries(), self.reader.column_names(), self._outlines, strict=True))
+        parts = list(zip(self.stage.summaries(), self.reader.column_names(), strict=True))
         return [
             f"{f'{number}. ' * (len(parts) > 1)}{f'{names[tag]}: ' if tag in names else ''}{text}"
-            for number, (summaries, names, _) in enumerate(parts)
+            for number, (summaries, names) in enumerate(parts)
             for tag, text in (summaries or ({0: "per sample: your own code"} if self.users_code else {})).items()
         ]
 

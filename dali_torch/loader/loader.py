@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 import weakref
 from collections import Counter
@@ -19,6 +18,7 @@ from dali_torch.loader.delivery import Delivery, Info
 from dali_torch.loader.epochs import Dealing, Epochs
 from dali_torch.loader.prefetch import Engine, EngineOptions, Steps
 from dali_torch.loader.worker import WorkerSetup
+from dali_torch.native.locks import ProcessLock
 from dali_torch.order.cursor import Pass
 from dali_torch.order.draws import hash_of
 from dali_torch.sources.readable import reader_of
@@ -26,16 +26,7 @@ from dali_torch.sources.readable import reader_of
 # A batch, its pass, and that pass's position and whether it is complete once the caller has the batch.
 Step = tuple[Any, Pass, int, bool]
 
-# A fork copies other threads' locks, such as those of the imports that planning makes, but not the threads.
-_starting = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _starting
-    _starting = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
+_starting = ProcessLock()  # No worker may be forked while another thread's planning is inside an import.
 
 
 @dataclass(frozen=True)
@@ -92,7 +83,7 @@ class Loader:
         seed = hash_of(order.seed, order.number, dealing.rank, *salts)
         workers, dataset = options.engine.choose_workers(maker)[1], self.dataset if users else None
         setup = WorkerSetup(workers, seed, options.engine.worker_init, dataset, options.introduce)
-        with _starting:
+        with _starting.own:
             engine = Engine(maker, options.engine, batch_size, transfer if transfer.needed else None, setup)
         self._engines.add(engine)
         self.workers = engine.description
@@ -102,7 +93,7 @@ class Loader:
         """One pass. Nothing happens, and no epoch is chosen, until the first batch is asked for."""
         options, epochs, counts = choose(), self.epochs, self.counts
         dealing, settings = options.dealing, options.engine
-        with _starting:
+        with _starting.own:
             maker = self.maker(options)
         forked = settings.choose_workers(maker)[0] == "processes"
         # Nobody can tell whether the user's code has changed, so workers that run any last for one pass.
