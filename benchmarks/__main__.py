@@ -5,7 +5,7 @@
 The first run installs the peers under `.peers/` and writes the data under `out/bench/`. Every measurement is a fresh
 process, and nothing else runs beside it: see `benchmarks.trial` for what the clock covers. The first round tries each
 peer's plausible settings, and later rounds use the best; ours has its defaults. The notes in the table say where a
-peer does less than the job. The jobs are in `benchmarks.jobs`.
+peer does less than the job. The jobs are in `benchmarks.jobs` and `benchmarks.suites`.
 
 `python -m benchmarks.report FILE ...` prints the tables again from `--json` files.
 """
@@ -14,12 +14,14 @@ import argparse
 import json
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks import report
 from benchmarks.environments import UnavailableError
-from benchmarks.jobs import GROUPS, JOBS, SCRATCH, Job
-from benchmarks.runner import CONTENDERS, Result, Runner
+from benchmarks.jobs import SCRATCH, Job
+from benchmarks.runner import Result, Runner
+from benchmarks.suites import CONTENDERS, GROUPS, JOBS
 
 CORES = 2
 
@@ -47,17 +49,10 @@ def contenders(job: Job, only: list[str] | None) -> list[str]:
 
 
 def run(runner: Runner, job: Job, names: list[str]) -> list[Result]:
-    # `data` and `bucket` are imported only when needed, because they load torch and boto3.
     if not job.data.complete.exists():
-        from benchmarks import data
-
-        data.make(job.data)
-    if job.source != "s3":
-        return runner.run(job, names, {})
-    from benchmarks import bucket
-
+        import_module(job.data.writer).make(job.data)
     try:
-        with bucket.serve(job.data) as (environment, counters):
+        with job.serving() as (environment, counters):
             return runner.run(job, names, environment, counters)
     except UnavailableError as error:
         return [Result(name, error=str(error)) for name in names]

@@ -5,8 +5,8 @@ import sys
 from matplotlib.figure import Figure
 
 from benchmarks import report
-from benchmarks.jobs import GROUPS, JOBS
 from benchmarks.runner import fastest_peer
+from benchmarks.suites import GROUPS, JOBS
 
 
 def ratios_of(jobs: report.Results) -> dict[str, float]:

@@ -1,12 +1,16 @@
 """What is measured: the data sets and the table of jobs. Every peer's environment imports this: no dependencies."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from benchmarks.environments import ROOT
+from benchmarks import environments
+from benchmarks.environments import ROOT, Environment
 
 SCRATCH = ROOT / "out" / "bench"
 S3_PREFIX = "DALI_TORCH_BENCH_S3_PREFIX"  # the variable that says where the records were uploaded
@@ -44,6 +48,7 @@ class Data:
     pictures: str | None = None  # a key of `pictures.SOURCES`, or "cifar"
     files: int = 8
     gzip: bool = False
+    writer: str = "benchmarks.data"  # the module whose `make(data)` writes it
 
     @property
     def path(self) -> Path:
@@ -95,10 +100,53 @@ class Job:
         """What the validation recipe resizes to before it crops."""
         return self.size * 8 // 7
 
+    def check(self, batch: Sequence[Any]) -> None:
+        """Raises unless a contender's batch is what the job asks for."""
+        import_module("benchmarks.batches").check(batch, self)
+
+    def serving(self) -> AbstractContextManager[tuple[dict[str, str], Callable[[], dict[str, float]]]]:
+        """Runs the job's server, if it has one. Gives the contenders' environment, and the server's counters."""
+        return import_module("benchmarks.bucket").serve(self.data) if self.source == "s3" else nullcontext(({}, dict))
+
     def tiny(self) -> "Job":
         """The same job on so little data that it only shows whether everything runs."""
         data = replace(self.data, count=40, files=min(self.data.files, 4))
         return replace(self, data=data, batch=40 if self.batch == self.data.count else min(self.batch, 4))
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`module`, in `benchmarks.contenders`, has `VERSION`, `variants(job)` and `build(job, **settings)`.
+
+    It may have `prepare(job)`, which no clock covers. If it has a clock of its own, `measure(job, seconds)` replaces
+    `build`.
+    """
+
+    module: str
+    environment: Environment | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    shortcut: str = ""  # unless it reads the files unconverted, and gives full-scale antialiased pixels
+
+
+CONTENDERS = {
+    "ours": Contender("ours"),
+    "ours-local": Contender("ours", settings={"local": True}),
+    "ours-torch-loader": Contender("ours", settings={"interface": "torch"}),
+    "ours-dali-iterator": Contender("ours", settings={"interface": "dali"}),
+    "ours-image-list": Contender("ours", settings={"interface": "list"}),
+    "ours-from-dataset": Contender("ours", settings={"interface": "adopted"}),
+    "ours-torchrun": Contender("ranks"),
+    "ours-cli": Contender("command"),
+    "ours-index": Contender("indexers", settings={"tool": "dali_torch"}),
+    "tf.data": Contender("tfdata", environments.TF),
+    "dali": Contender("dali", environments.DALI),
+    "turboloader": Contender("turbo", environments.TURBOLOADER, shortcut="reduced-scale decoding"),
+    "ffcv": Contender("beton", environments.FFCV, shortcut="converted to baseline JPEG"),
+    "spdl": Contender("spdl", environments.SPDL),
+    "torch": Contender("pytorch"),
+    "torch-ops": Contender("torch_ops"),
+    "tfrecord2idx": Contender("indexers", settings={"tool": "tfrecord"}),
+}
 
 
 def scalars(floats: int, ints: int) -> tuple[Field, ...]:
@@ -240,4 +288,3 @@ GROUPS = {
         grid("grid-mix", IMAGENET, "turboloader dali", "train", source="mix", what="`Mix` of two, train recipe"),
     ],
 }
-JOBS = {job.name: job for jobs in GROUPS.values() for job in jobs}

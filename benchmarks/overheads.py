@@ -31,7 +31,8 @@ from benchmarks import script
 from benchmarks.contenders import ours
 from benchmarks.contenders.compose import recipe
 from benchmarks.environments import ROOT
-from benchmarks.jobs import JOBS, Job
+from benchmarks.jobs import Job
+from benchmarks.suites import JOBS
 from benchmarks.trial import epochs
 from dali_torch.formats.jpeg.header import read_header
 from dali_torch.formats.jpeg.seek import build_table

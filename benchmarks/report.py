@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.environments import ROOT
-from benchmarks.jobs import GROUPS, INTERFACES, JOBS, Job
+from benchmarks.jobs import INTERFACES, Job
 from benchmarks.runner import Result, fastest_peer
+from benchmarks.suites import GROUPS, JOBS
 
 Results = dict[str, list[Result]]
 Machine = dict[str, Any]

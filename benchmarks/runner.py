@@ -11,47 +11,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks import environments
-from benchmarks.environments import ROOT, Environment, UnavailableError
+from benchmarks.environments import ROOT, UnavailableError
 from benchmarks.jobs import SCRATCH, Job
+from benchmarks.suites import CONTENDERS
 
 Message = dict[str, Any]
 Counters = Callable[[], dict[str, float]]
-
-
-@dataclass(frozen=True)
-class Contender:
-    """`module`, in `benchmarks.contenders`, has `VERSION`, `variants(job)` and `build(job, **settings)`.
-
-    It may have `prepare(job)`, which no clock covers. If it has a clock of its own, `measure(job, seconds)` replaces
-    `build`.
-    """
-
-    module: str
-    environment: Environment | None = None
-    settings: Message = field(default_factory=dict)
-    shortcut: str = ""  # unless it reads the files unconverted, and gives full-scale antialiased pixels
-
-
-CONTENDERS = {
-    "ours": Contender("ours"),
-    "ours-local": Contender("ours", settings={"local": True}),
-    "ours-torch-loader": Contender("ours", settings={"interface": "torch"}),
-    "ours-dali-iterator": Contender("ours", settings={"interface": "dali"}),
-    "ours-image-list": Contender("ours", settings={"interface": "list"}),
-    "ours-from-dataset": Contender("ours", settings={"interface": "adopted"}),
-    "ours-torchrun": Contender("ranks"),
-    "ours-cli": Contender("command"),
-    "ours-index": Contender("indexers", settings={"tool": "dali_torch"}),
-    "tf.data": Contender("tfdata", environments.TF),
-    "dali": Contender("dali", environments.DALI),
-    "turboloader": Contender("turbo", environments.TURBOLOADER, shortcut="reduced-scale decoding"),
-    "ffcv": Contender("beton", environments.FFCV, shortcut="converted to baseline JPEG"),
-    "spdl": Contender("spdl", environments.SPDL),
-    "torch": Contender("pytorch"),
-    "torch-ops": Contender("torch_ops"),
-    "tfrecord2idx": Contender("indexers", settings={"tool": "tfrecord"}),
-}
 
 
 @dataclass

@@ -5,7 +5,8 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from benchmarks.jobs import JOBS, SCRATCH, Job
+from benchmarks.jobs import SCRATCH, Job
+from benchmarks.suites import JOBS
 
 Table = tuple[list[str], list[list[str]]]
 

@@ -29,8 +29,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from benchmarks.batches import Batch, check
-from benchmarks.jobs import JOBS, SCRATCH, Job
+from benchmarks.batches import Batch
+from benchmarks.jobs import SCRATCH, Job
+from benchmarks.suites import JOBS
 
 SECONDS = 1.5  # the least that a steady measurement takes
 CAP = {"steady": 3.0, "first": 6.0, "cold": 6.0}
@@ -90,7 +91,7 @@ def measure(contender: ModuleType, job: Job, settings: Message, pace: float, mar
         samples, last = consume(batches, count, pace * SECONDS * (job.start == "steady"), pace * CAP[job.start])
         seconds = time.perf_counter() - start
         mark()
-        check(last, job)
+        job.check(last)
     finally:
         if hasattr(run.loader, "close"):
             run.loader.close()

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from benchmarks.batches import Batch, Run, check
 from benchmarks.contenders import ours
-from benchmarks.jobs import JOBS, Job
+from benchmarks.jobs import Job
+from benchmarks.suites import JOBS
 
 VERSION, variants = ours.VERSION, ours.variants
 
