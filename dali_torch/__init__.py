@@ -7,6 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dali_torch.batch.annotations import Boxes as Boxes
+    from dali_torch.batch.annotations import Keypoints as Keypoints
+    from dali_torch.batch.annotations import Mask as Mask
+    from dali_torch.batch.collation import as_lists as as_lists
+    from dali_torch.batch.collation import padded as padded
     from dali_torch.batch.deferred import Pictures as Pictures
     from dali_torch.batch.features import Bytes as Bytes
     from dali_torch.batch.features import Float32 as Float32
@@ -15,16 +20,25 @@ if TYPE_CHECKING:
     from dali_torch.batch.features import Ragged as Ragged
     from dali_torch.batch.features import Raw as Raw
     from dali_torch.batch.features import Record as Record
+    from dali_torch.batch.parsed import Json as Json
+    from dali_torch.batch.parsed import Tensor as Tensor
+    from dali_torch.batch.parsed import Text as Text
     from dali_torch.datasets.cifar import CIFAR10 as CIFAR10
     from dali_torch.datasets.cifar import CIFAR100 as CIFAR100
+    from dali_torch.datasets.coco import CocoDetection as CocoDetection
     from dali_torch.datasets.custom import Source as Source
     from dali_torch.datasets.custom import from_dataset as from_dataset
     from dali_torch.datasets.folder import ImageFolder as ImageFolder
     from dali_torch.datasets.folder import ImageList as ImageList
     from dali_torch.datasets.mix import Mix as Mix
+    from dali_torch.datasets.parquet import ParquetDataset as ParquetDataset
+    from dali_torch.datasets.rlds import RLDS as RLDS
+    from dali_torch.datasets.tfds import TFDS as TFDS
     from dali_torch.datasets.tfrecord import TFRecordDataset as TFRecordDataset
+    from dali_torch.datasets.webdataset import WebDataset as WebDataset
     from dali_torch.datasets.weighted import Weighted as Weighted
     from dali_torch.errors import DataError as DataError
+    from dali_torch.images.lazy import open_image as open_image
     from dali_torch.integrations.dali import DALIClassificationIterator as DALIClassificationIterator
     from dali_torch.integrations.dali import DALIGenericIterator as DALIGenericIterator
     from dali_torch.integrations.dali import LastBatchPolicy as LastBatchPolicy
@@ -39,6 +53,15 @@ _MODULES = {
     "datasets.mix": ("Mix",),
     "datasets.tfrecord": ("TFRecordDataset",),
     "datasets.weighted": ("Weighted",),
+    "batch.annotations": ("Boxes", "Keypoints", "Mask"),
+    "batch.collation": ("as_lists", "padded"),
+    "batch.parsed": ("Json", "Tensor", "Text"),
+    "datasets.coco": ("CocoDetection",),
+    "datasets.parquet": ("ParquetDataset",),
+    "datasets.rlds": ("RLDS",),
+    "datasets.tfds": ("TFDS",),
+    "datasets.webdataset": ("WebDataset",),
+    "images.lazy": ("open_image",),
     "errors": ("DataError",),
     "batch.deferred": ("Pictures",),
     "batch.features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),

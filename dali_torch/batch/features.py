@@ -15,6 +15,7 @@ import torch
 from dali_torch.batch.columns import Items as Items
 from dali_torch.batch.columns import Ragged as Ragged
 from dali_torch.batch.columns import map_columns
+from dali_torch.batch.deferred import Pictures
 
 Shape = tuple[int | None, ...]
 IMAGE_MODES = ("RGB", "L")
@@ -199,7 +200,29 @@ class Raw(Keyed):
 
 
 @dataclass(frozen=True, repr=False)
-class Image(Keyed):
+class Blob(ValueList):
+    """Like `Bytes`, for a `Derived` feature: uint8 arrays that may be views, valid until the thread reads again."""
+
+
+@dataclass(frozen=True, repr=False)
+class Derived(Keyed):
+    """A feature that is made from stored ones, in the same way for every source."""
+
+    def stored(self) -> Sequence[Feature]:
+        """What a source must read for it."""
+        return (Blob(self.key),)
+
+    def column(self, *stored: Any) -> Any:
+        """Its column, from those of `stored`. Raises `BadRow` about a sample."""
+        raise NotImplementedError
+
+    def outline(self, *stored: Any) -> Any:
+        """Its column as far as the stage needs it to plan, from placeholders."""
+        return object()
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Derived):
     """An encoded picture, delivered as `[B, C, H, W]`: uint8 unless `transform` converts it.
 
     Args:
@@ -224,6 +247,11 @@ class Image(Keyed):
             raise TypeError(f"The transform of {self.key!r} is not callable. Put several in a torchvision Compose.")
         if self.mode not in IMAGE_MODES:
             raise ValueError(f"The mode of {self.key!r} must be one of {IMAGE_MODES}, not {self.mode!r}.")
+
+    def column(self, *stored: Any) -> Pictures:
+        return Pictures(stored[0], self.transform, self.mode)
+
+    outline = column
 
 
 def value_count(shape: Shape) -> int:
@@ -276,7 +304,7 @@ def flatten(features: Any) -> tuple[list[Feature], Structure]:
     flat: list[Feature] = []
 
     def number(leaf: Any) -> int:
-        if not isinstance(leaf, Int64 | Float32 | Bytes | Raw | Image | Record):
+        if not isinstance(leaf, Int64 | Float32 | Bytes | Raw | Derived | Record):
             raise TypeError(
                 f"features holds {leaf!r}. Use Int64, Float32, Bytes, Raw, Image or Record, as dt.Int64(key)."
             )

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 import warnings
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from dali_torch.batch.columns import map_columns
-from dali_torch.batch.deferred import Target, Transform
-from dali_torch.batch.features import Image, Int64, Keyed, flatten
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.features import Int64, Keyed, flatten
+from dali_torch.batch.selection import Selection
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
-from dali_torch.datasets.mix import Addable
+from dali_torch.datasets.featured import Featured
 from dali_torch.errors import DataError
 from dali_torch.formats.example.explain import list_keys
 from dali_torch.formats.example.infer import Survey, resolve, survey
@@ -29,7 +28,7 @@ from dali_torch.sources.tfrecord.shards import open_shards
 from dali_torch.storage.paths import Paths
 
 
-class TFRecordDataset(Addable, IterableDataset[Any]):
+class TFRecordDataset(Featured, IterableDataset[Any]):
     """The records of TFRecord files, plain or compressed, local or on S3.
 
     Args:
@@ -37,6 +36,7 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         index_path: A file, list, glob, folder or `{name}` pattern. Without it an index beside the data is used, else
             one is built and cached.
         features: A feature, or a tuple or dict of them, which a batch mirrors. By default they are inferred.
+        transforms: A torchvision v2 transform of the whole sample, whose pictures, masks and boxes share each draw.
         split: Picks the files of a TFDS folder.
         cache_dir: Keeps bytes fetched from S3 on local disk.
         shuffle, seed, rank, world_size: As for `DataLoader`. They apply in torch's loader too.
@@ -49,14 +49,13 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         (torch.Size([3, 3, 16, 16]), tensor([0, 1, 2]))
     """
 
-    _indexed: RecordReader | None = None  # Kept for indexing, so that its files stay open.
-
     def __init__(
         self,
         path: Paths,
         index_path: Paths | None = None,
         features: Any = None,
         *,
+        transforms: Any = None,
         split: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         shuffle: bool | None = None,
@@ -69,7 +68,7 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
         cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
         self.records = Records(open_shards(path, index_path, split), cache)
         self._examples = Examples(self.records)
-        self.features = resolve(features, self._examples.sample)
+        self.features, self.transforms = resolve(features, self._examples.sample), transforms
         flat = flatten(self.features)[0]
         if features is not None:
             self._check_keys([feature for feature in flat if isinstance(feature, Keyed) and _varies(feature)])
@@ -122,48 +121,15 @@ class TFRecordDataset(Addable, IterableDataset[Any]):
             noted := packed.read_labels(self.records.names, [file.size for file in self.records.files])
         ):
             return noted
-        maker = BatchMaker(RecordReader(self._examples, Int64(packed.LABEL_KEY), False), Target())
+        maker = BatchMaker(self._reader_for(Selection(Int64(packed.LABEL_KEY)), False), Target())
         pieces = np.split(np.arange(self.records.count), range(maker.grain, self.records.count, maker.grain))
         return [label for ids in pieces for label in maker.make(Request(ids), Draws.at(0, ids)).batch.tolist()]
-
-    def _pictures(self) -> list[Image]:
-        return [feature for feature in flatten(self.features)[0] if isinstance(feature, Image)]
-
-    @property
-    def transform(self) -> Transform | None:
-        """That of the one `Image` among the features. It can be assigned, as on torchvision's datasets."""
-        if "transform" in vars(self):
-            return vars(self)["transform"]
-        if len(pictures := self._pictures()) != 1:
-            raise AttributeError(f"transform needs one dt.Image among the features, and there are {len(pictures)}.")
-        return pictures[0].transform
-
-    @transform.setter
-    def transform(self, transform: Transform | None) -> None:
-        if any(map(self._overrides, ("__getitem__", "__iter__"))) or not hasattr(self, "features"):
-            vars(self)["transform"] = transform  # It is a subclass's own.
-            return
-        if len(pictures := self._pictures()) != 1:
-            raise ValueError(
-                f"transform needs one dt.Image among the features, and there are {len(pictures)}. Assign `features`,"
-                " with dt.Image(key, transform) for each picture."
-            )
-        changed = replace(pictures[0], transform=transform)
-        self.features = map_columns(lambda each: changed if each is pictures[0] else each, self.features)
 
     def _count(self) -> int:
         return self.records.count
 
-    def _open_reader(self, frozen: bool) -> Reader:
-        replaces = self.on_error == "replace"
-        if not frozen and self._indexed is not None and self._indexed.reads(self.features, replaces):
-            return self._indexed
-        reader = RecordReader(self._examples, self.features, replaces)
-        self._indexed = self._indexed if frozen else reader
-        return reader
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_indexed": None}
+    def _reader_for(self, selection: Selection, replaces: bool) -> Reader:
+        return RecordReader(self._examples, selection, replaces)
 
     def __repr__(self) -> str:
         return f"TFRecordDataset({self.records.count} records in {self._name()})"

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_torch.batch.features import Bytes, Float32, Image, Int64, Items, Raw, Record
+from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Items, Raw, Record
 from dali_torch.errors import BadRow
 from dali_torch.formats.contents import Malformed, read_contents
 from dali_torch.formats.example import kernels as example_kernels
@@ -155,7 +155,7 @@ def test_raw(dtype):
 
 def test_images_are_views_and_all_else_is_copied():
     buffer, starts, sizes = pack([payload := example(p=b"picture")])
-    columns = Parser([Image("p"), Record(), Image("p"), Bytes("p"), Raw("p", "uint8", (7,))]).parse(
+    columns = Parser([Blob("p"), Record(), Blob("p"), Bytes("p"), Raw("p", "uint8", (7,))]).parse(
         buffer, starts, sizes
     )
     assert all(type(column) is Items for column in columns[:4])
@@ -173,7 +173,7 @@ def test_record_needs_no_example():
     "feature, good, bad, cause",
     [
         (
-            Image("image/encoded"),
+            Blob("image/encoded"),
             {"image/encoded": b""},
             {"img_raw": b"", "y": 1},
             r"keys present are \['img_raw', 'y'\]",
@@ -184,7 +184,7 @@ def test_record_needs_no_example():
         (Int64("a", default=0), {}, {"a": 1.0}, r"holds 1 float.*Write dt.Float32\('a'\)"),
         (Int64("a", (None,)), {}, {"a": NO_FLOATS}, "Write dt.Float32"),
         (Bytes("a"), {"a": "x"}, {"a": list("xyz")}, r"holds 3 strings.*Write dt.Bytes\('a', shape=\(3,\)\)"),
-        (Image("a"), {"a": "x"}, {"a": list("xy")}, "holds 2 strings, but an Image is one"),
+        (Blob("a"), {"a": "x"}, {"a": list("xy")}, "holds 2 strings, but an Image is one"),
         (Int64("a", (2,)), {"a": [1, 2]}, {"a": list(range(500))}, "holds 500 integers"),
         (Float32("a", (None, 4)), {}, {"a": [1.0] * 6}, "holds 6 floats.*a multiple of 4"),
         (Raw("a", "int32", (2,)), {"a": bytes(8)}, {"a": bytes(7)}, "holds 7 bytes.*needs 8"),
@@ -248,7 +248,7 @@ def test_another_protobuf_suggests_record():
 
 
 def test_a_pickled_parser_serves_several_threads_with_one_compiled_kernel():
-    parser = Parser([Int64("i"), Int64("s", (None,), sequence=True), Image("p", lambda picture: picture)])
+    parser = Parser([Int64("i"), Int64("s", (None,), sequence=True), Blob("p")])
     parser = pickle.loads(pickle.dumps(parser))
 
     def work(n):

@@ -17,7 +17,7 @@ from itertools import pairwise
 import numpy as np
 from tfrecord.writer import TFRecordWriter
 
-from dali_torch.batch.features import Bytes, Float32, Image, Int64, Raw, Record
+from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Raw, Record
 from dali_torch.cache.indexes import pack_index, unpack_index
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats import compression
@@ -134,7 +134,7 @@ def examples(count, seed):
     parsers = [
         Parser(variable),
         Parser([Int64("i", (4,), 0, offset=1), Float32("f", (2,), 0.0), Bytes("b", default=b""), Record()]),
-        Parser([Image("b"), Raw("b", "int16", (2,)), Raw("b", "uint8", (None, 2)), Int64("a/key/of/several/words")]),
+        Parser([Blob("b"), Raw("b", "int16", (2,)), Raw("b", "uint8", (None, 2)), Int64("a/key/of/several/words")]),
         Parser([Int64("i", (2,), 0, sequence=True), Float32("f", (None,), sequence=True), Bytes("b", sequence=True)]),
     ]
     accepted = 0

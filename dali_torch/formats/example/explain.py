@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection
 
-from dali_torch.batch.features import Bytes, Float32, Image, Int64, Keyed, Raw, ValueList, value_count
+from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Keyed, Raw, ValueList, value_count
 from dali_torch.formats.contents import Contents, Malformed, Stored, read_contents
 
 NOT_AN_EXAMPLE = "it is not a valid tf.train.Example. To get the payloads unparsed, use features=dt.Record()."
 _NOUNS = {Bytes: "string", Float32: "float", Int64: "integer"}
+_READERS: dict[type, str] = {Blob: "Image"}
 _MAX_KEYS = 50
 
 
@@ -47,7 +48,7 @@ def list_keys(wanted: str, present: Collection[str]) -> str:
 
 
 def _if_missing(feature: Keyed) -> str:
-    if isinstance(feature, ValueList):
+    if isinstance(feature, ValueList) and not isinstance(feature, Blob):
         return "If some records lack it, give it a default= or shape=(None,)."
     return "Every record must have it."
 
@@ -62,8 +63,8 @@ def _mismatch(what: str, stored: Stored, feature: Keyed) -> str | None:
     found = f"{what} holds {stored.count} {_NOUNS[stored.kind]}{'' if stored.count == 1 else 's'}"
     sequence = isinstance(feature, ValueList) and feature.sequence
     fixed = stored.kind(feature.key, {0: (None,), 1: ()}.get(stored.count, (stored.count,)), sequence=sequence)
-    if not isinstance(feature, (Bytes, Image, Raw) if stored.kind is Bytes else stored.kind):
-        return f"{found}, which {type(feature).__name__} does not read. Write {fixed}."
+    if not isinstance(feature, (Bytes, Blob, Raw) if stored.kind is Bytes else stored.kind):
+        return f"{found}, which {_READERS.get(type(feature), type(feature).__name__)} does not read. Write {fixed}."
     if isinstance(feature, Raw):
         size = count * feature.dtype.itemsize
         needs = f"a multiple of {size}" if variable else size
@@ -72,7 +73,7 @@ def _mismatch(what: str, stored: Stored, feature: Keyed) -> str | None:
     if stored.count % count == 0 if variable else stored.count == count:
         return None
     needs = (
-        "an Image is one" if isinstance(feature, Image) else f"shape={shape} needs {'a multiple of ' * variable}{count}"
+        "an Image is one" if isinstance(feature, Blob) else f"shape={shape} needs {'a multiple of ' * variable}{count}"
     )
     ragged = stored.kind(feature.key, (None,), sequence=sequence)
     return f"{found}, but {needs}. Write {fixed}{f', or {ragged} if the length varies' * (fixed != ragged)}."

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from dali_torch.batch.features import (
+    Blob,
     Bytes,
     Feature,
     Float32,
-    Image,
     Int64,
     Items,
     Keyed,
@@ -59,7 +59,7 @@ class _Column:
             size = value_count(feature.shape) * feature.dtype.itemsize
             return cls(feature, key, kernels.BYTES_LIST, 1, feature.shape, size)
         if not isinstance(feature, ValueList):  # Without its transform, which need not be picklable.
-            return cls(Image(feature.key), key, kernels.BYTES_LIST, kernels.SPAN_WIDTH, (), 1)
+            return cls(Blob(feature.key), key, kernels.BYTES_LIST, kernels.SPAN_WIDTH, (), 1)
         numbers = {Int64: (kernels.INT64_LIST, 8), Float32: (kernels.FLOAT_LIST, 4)}
         kind, width = numbers.get(type(feature), (kernels.BYTES_LIST, kernels.SPAN_WIDTH))
         return cls(feature, key, kind, width, feature.shape, value_count(feature.shape))
@@ -240,7 +240,7 @@ class Parser:
     """Turns payloads into one column a feature. It can be pickled, and called from several threads at once.
 
     Fixed shapes give a tensor `[B, *shape]`; variable lengths and sequences a `Ragged`; `Bytes` and `Record` give
-    `Items` of bytes; and `Image` gives `Items` of views into the buffer, still encoded.
+    `Items` of bytes; and `Blob` gives `Items` of views into the buffer, still encoded.
     """
 
     def __init__(self, features: Sequence[Feature]) -> None:

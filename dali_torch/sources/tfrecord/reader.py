@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from dali_torch.batch.deferred import Pictures
-from dali_torch.batch.features import Feature, Image, flatten
+from dali_torch.batch.selection import Selection
 from dali_torch.formats.example.parser import Parser
 from dali_torch.sources.reader import Reader, Request
 from dali_torch.sources.records import Records
@@ -41,50 +40,35 @@ class Examples:
 class RecordReader(Reader):
     pinned = constant = True  # A file that has changed is an error.
 
-    def __init__(self, examples: Examples, features: Any, replaces: bool) -> None:
-        self._examples, records = examples, examples.records
-        self._features, self._structure = flatten(features)
+    def __init__(self, examples: Examples, selection: Selection, replaces: bool) -> None:
+        self._examples, self._selection, records = examples, selection, examples.records
         self._records, self._files = records, OpenFiles(records.files, records.mean_size)
-        self._images = {tag: each for tag, each in enumerate(self._features) if isinstance(each, Image)}
         self.size, self.block, self.remote_bytes = records.count, records.block, records.remote_bytes
-        self.replaces, self.takes_gil = replaces, bool(self._images)
+        self.replaces, self.takes_gil = replaces, selection.takes_gil
         self.grain = int(np.clip(_GRAIN_BYTES / max(records.mean_size, 1), 1, _GRAIN_RECORDS))
         self.locate, self.remote_sizes, self.ranges = records.locate, records.remote_sizes, records.ranges  # type: ignore[method-assign]
 
     @cached_property
     def _parser(self) -> Parser:
-        return Parser(self._features)
-
-    def reads(self, features: Any, replaces: bool) -> bool:
-        """Whether it is the reader for these very features."""
-        flat, structure = flatten(features)
-        same = list(map(id, flat)) == list(map(id, self._features)) and repr(structure) == repr(self._structure)
-        return same and replaces == self.replaces
-
-    def _batch(self, columns: list[Any]) -> Any:
-        files: dict[str, Any] = {}
-        for tag, image in self._images.items():
-            columns[tag] = Pictures(files.setdefault(image.key, columns[tag]), image.transform, image.mode)
-        return self._structure.rebuild(columns)
+        return Parser(self._selection.stored)
 
     def read(self, request: Request) -> Any:
         with request.timing("read"):
             payloads = self._records.read(request, self._files)
         with request.timing("parse"):
-            return self._batch(self._parser.parse(*payloads))
+            return self._selection.batch(self._parser.parse(*payloads))
 
     def outlines(self) -> list[Any]:
-        return [self._batch([object() for _ in self._features])]
+        return [self._selection.outline()]
 
     def column_names(self) -> list[dict[int, str]]:
-        return [{tag: image.key for tag, image in self._images.items()}]
+        return [self._selection.column_names()]
 
     def fingerprint(self) -> str:
         return self._examples.fingerprint
 
     def key(self) -> object:
-        plain: list[Feature] = [Image(each.key) if isinstance(each, Image) else each for each in self._features]
-        return id(self._records), plain, repr(self._structure), self.replaces
+        return id(self._records), self._selection.key(), self.replaces
 
     def warm(self) -> None:
         nothing = np.empty(0, np.int64)
