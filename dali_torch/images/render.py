@@ -17,11 +17,8 @@ from dali_torch.images.window import (
     EARLY,
     FLIP,
     SIZE,
-    SPAN,
-    START,
     WEIGHT_BITS,
     blends,
-    one_axis,
     pick,
     tap_count,
     taps,
@@ -77,48 +74,79 @@ def _blend_row(source: U8, row: int, starts: I64, weights: I32, groups: int, out
         store_bytes(out, at + 4 * pixel, _rounded(add_pairs(add_pairs(a, b), add_pairs(c, d))))
 
 
-@kernel
-def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
-    """Columns first and then rows, each rounded, as in Pillow."""
-    height, width, groups = len(rows), len(columns), -(-tap_count(window[1]) // 4)
-    row_weights = np.empty((height, tap_count(window[0])), np.int32)
-    column_weights = np.empty((width, 4 * groups), np.int32)
-    taps(window[0], rows, row_weights)
-    taps(window[1], columns, column_weights)
-    count = layout[HEIGHT] * layout[WIDTH]
-    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + LANES * groups:
-        source = _pack(source, count, layout[PIXEL_BYTES], LANES * groups)
+@inline
+def _reach(firsts: I64, count: int, origin: int, extent: int) -> tuple[int, int]:
+    """The first and last line that a filter of `count` taps reads, of `extent` lines from `origin`."""
+    low, high = extent - 1, 0
+    for first in firsts:
+        if first >= 0:
+            low, high = min(low, _inside(first, origin, extent)), max(high, _inside(first + count - 1, origin, extent))
+    return low, max(low, high)
 
-    starts = np.zeros(-(-width // 4) * 4, np.int64)
+
+@kernel
+def _resize_across(
+    source: U8, stride: int, left: int, extent: int, columns: I64, weights: I32, rows: int, out: U8, pitch: int
+) -> None:
+    """The source's rows have `extent` pixels from column `left`. `stride` and `pitch` are the bytes between rows."""
+    groups = weights.shape[1] // 4
+    starts = np.zeros(-(-len(columns) // 4) * 4, np.int64)
     spread = aligned(len(starts) * groups * LANES)
-    for pixel in range(width):
-        starts[pixel] = 4 * _inside(columns[pixel], layout[LEFT], layout[WIDTH])
+    for pixel in range(len(columns)):
+        starts[pixel] = 4 * _inside(columns[pixel], left, extent)
         for tap in range(4 * groups):
             at = ((pixel // 4 * groups + tap // 4) * 4 + pixel % 4) * LANES + tap % 4 * 4
-            spread[at] = spread[at + 1] = spread[at + 2] = column_weights[pixel, tap]
-
-    low, high = layout[HEIGHT] - 1, 0
-    for row in rows:
-        if row >= 0:
-            low = min(low, _inside(row, layout[TOP], layout[HEIGHT]))
-            high = max(high, _inside(row + row_weights.shape[1] - 1, layout[TOP], layout[HEIGHT]))
-    high, pitch = max(low, high), 4 * len(starts)
-    narrow = np.empty((high - low + 1) * pitch, np.uint8)
-    for row in range(low, high + 1):
-        if groups == 1:  # The usual case, as a constant, so that the inner loop compiles away.
-            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, 1, narrow, (row - low) * pitch)
+            spread[at] = spread[at + 1] = spread[at + 2] = weights[pixel, tap]
+    for row in range(rows):  # The usual cases are constants, so that the inner loop compiles away.
+        if groups == 1:
+            _blend_row(source, row * stride, starts, spread, 1, out, row * pitch)
+        elif groups == 2:
+            _blend_row(source, row * stride, starts, spread, 2, out, row * pitch)
         else:
-            _blend_row(source, 4 * row * layout[WIDTH], starts, spread, groups, narrow, (row - low) * pitch)
+            _blend_row(source, row * stride, starts, spread, groups, out, row * pitch)
 
-    out, lines = pixels.view(np.uint8), np.empty(row_weights.shape[1], np.int64)
-    for row in range(height):
+
+@kernel
+def _resize_down(source: U8, stride: int, top: int, extent: int, rows: I64, weights: I32, out: U8, pitch: int) -> None:
+    """The source has `extent` rows from row `top`. A row of `out` may run into the next, which is written later."""
+    lines = np.empty(weights.shape[1], np.int64)
+    for row in range(len(rows)):
         for tap in range(len(lines)):
-            lines[tap] = _inside(rows[row] + tap, layout[TOP] + low, high - low + 1) * pitch
-        for at in range(0, pitch, LANES):
-            total = splat(np.int32(0))
+            lines[tap] = _inside(rows[row] + tap, top, extent) * stride
+        for at in range(0, pitch, 2 * LANES):
+            a = b = splat(np.int32(0))
             for tap in range(len(lines)):
-                total = total + load_bytes(narrow, lines[tap] + at) * row_weights[row, tap]
-            store_bytes(out, 4 * row * width + at, _rounded(total))  # May run into the next row, written later.
+                a = a + load_bytes(source, lines[tap] + at) * weights[row, tap]
+                b = b + load_bytes(source, lines[tap] + at + LANES) * weights[row, tap]
+            store_bytes(out, row * pitch + at, _rounded(a))
+            store_bytes(out, row * pitch + at + LANES, _rounded(b))
+
+
+@kernel
+def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
+    """One axis and then the other, each rounded, as in Pillow."""
+    down = np.empty((len(rows), tap_count(window[0])), np.int32)
+    across = np.empty((len(columns), -(-tap_count(window[1]) // 4) * 4), np.int32)
+    taps(window[0], rows, down)
+    taps(window[1], columns, across)
+    count, spare = layout[HEIGHT] * layout[WIDTH], 4 * across.shape[1] + 2 * LANES
+    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + spare:
+        source = _pack(source, count, layout[PIXEL_BYTES], spare)
+    out, stride, pitch = pixels.view(np.uint8), 4 * layout[WIDTH], 4 * len(columns)
+    if window[0, EARLY]:
+        low, high = _reach(columns, across.shape[1], layout[LEFT], layout[WIDTH])
+        extent = high - low + 1
+        between = np.empty(4 * extent * len(rows) + spare, np.uint8)
+        _resize_down(source[4 * low :], stride, layout[TOP], layout[HEIGHT], rows, down, between, 4 * extent)
+        _resize_across(between, 4 * extent, layout[LEFT] + low, extent, columns, across, len(rows), out, pitch)
+    else:
+        low, high = _reach(rows, down.shape[1], layout[TOP], layout[HEIGHT])
+        extent = high - low + 1
+        between = np.empty(extent * pitch + spare, np.uint8)
+        _resize_across(
+            source[low * stride :], stride, layout[LEFT], layout[WIDTH], columns, across, extent, between, pitch
+        )
+        _resize_down(between, pitch, layout[TOP] + low, extent, rows, down, out, pitch)
 
 
 @kernel
@@ -166,20 +194,14 @@ def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
 @kernel
 def _workspace(window: I64) -> tuple[I64, U32]:
     height, width = window[0, SIZE], window[1, SIZE]
-    return np.empty(height + 2 * width, np.int64), np.empty(height * width + 4, np.uint32)
+    return np.empty(height + 2 * width, np.int64), np.empty(height * width + LANES // 2, np.uint32)
 
 
 @kernel
 def _render(source: U8, layout: I64, window: I64, fill: int, indexes: I64, pixels: U32) -> U32:
     height, width = window[0, SIZE], window[1, SIZE]
     rows, columns = indexes[:height], indexes[height : height + width]
-    if window[0, EARLY]:
-        left, span = window[1, START], window[1, SPAN]
-        short = np.empty(height * span + LANES + tap_count(window[1]), np.uint32)
-        _resize(source, layout, one_axis(window, 0, left, span), rows, np.empty(span, np.int64), short)
-        layout = np.array([0, left, height, span, 4])
-        _resize(short.view(np.uint8), layout, one_axis(window, 1, 0, height), np.empty_like(rows), columns, pixels)
-    elif blends(window[0]) or blends(window[1]):
+    if blends(window[0]) or blends(window[1]):
         _resize(source, layout, window, rows, columns, pixels)
     else:
         _copy(source, layout, window, rows, columns, indexes[height + width :], pixels)
@@ -190,6 +212,18 @@ def _render(source: U8, layout: I64, window: I64, fill: int, indexes: I64, pixel
         for row in range(height if columns[pixel] < 0 else 0):
             pixels[np.uint64(row * width + pixel)] = fill
     return pixels[: height * width]
+
+
+@kernel
+def interleave(pixels: U32, channels: int, out: U8) -> None:
+    """Write packed pixels with one or three bytes each, as NumPy sees a PIL image."""
+    if channels == 1:
+        for at in range(len(pixels)):
+            out[at] = pixels[at]
+        return
+    for at in range(len(pixels)):
+        pixel = pixels[at]
+        out[np.uint64(3 * at)], out[np.uint64(3 * at + 1)], out[np.uint64(3 * at + 2)] = pixel, pixel >> 8, pixel >> 16
 
 
 @inline

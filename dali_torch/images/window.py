@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -42,6 +43,27 @@ def _pillow_chooses_an_order() -> bool:
     return image.resize((13, 20)).tobytes() != image.resize((13, 32)).resize((13, 20)).tobytes()
 
 
+# These take an axis as anything that has the fields first: one picture's list of integers, or an array for many.
+
+
+def crop_axis(axis: Any, start: Any, size: Any) -> None:
+    axis[OFFSET] += start + axis[FLIP] * (axis[SIZE] - size - 2 * start)
+    axis[SIZE] = size
+
+
+def resize_axis(axis: Any, size: Any, method: Filter) -> None:
+    axis[START], axis[SPAN] = axis[OFFSET], axis[SIZE]
+    axis[OFFSET], axis[FILTER] = 0, int(method)
+    axis[FULL] = axis[KEPT] = axis[SIZE] = size
+
+
+def order_as_pillow(rows: Any, columns: Any) -> None:
+    """Pixels are rounded and clipped between the two passes of a resize, so their order shows."""
+    if _pillow_chooses_an_order():
+        lost = rows[SPAN] - rows[FULL]
+        rows[EARLY] = (lost > 0) & (lost > 2 * (columns[SPAN] - columns[FULL])) & (rows[FILTER] != Filter.NEAREST)
+
+
 @dataclass(frozen=True)
 class Window:
     """`fields[picture, axis, field]`, rows first. Methods work in place and take `[pictures, 2]` or `[2]` values."""
@@ -60,9 +82,7 @@ class Window:
         return self.fields[..., SIZE]
 
     def crop(self, start: ArrayLike, size: ArrayLike) -> None:
-        fields = self.fields
-        fields[..., OFFSET] += np.where(fields[..., FLIP], self.sizes - start - size, start)  # type: ignore[operator]
-        fields[..., SIZE] = size
+        crop_axis(self.fields.transpose(2, 0, 1), np.asarray(start), np.asarray(size))
 
     def pad(self, before: I64, after: I64, padding: Padding) -> None:
         """A window can be padded only once."""
@@ -72,26 +92,30 @@ class Window:
 
     def resize(self, size: ArrayLike, method: Filter, as_pillow: bool = False) -> None:
         """A window can be resized only once, and not after a pad."""
-        fields = self.fields
-        fields[..., START], fields[..., SPAN] = fields[..., OFFSET], self.sizes
-        fields[..., OFFSET], fields[..., FILTER] = 0, method
-        for field in (FULL, KEPT, SIZE):
-            fields[..., field] = size
-        # Bicubic overshoot is clipped between the passes, so their order shows. In bilinear it moves one level at most.
-        if as_pillow and method is Filter.BICUBIC and _pillow_chooses_an_order():
-            lost = fields[..., SPAN] - fields[..., FULL]
-            fields[:, 0, EARLY] = lost[:, 0] > np.maximum(2 * lost[:, 1], 0)
+        resize_axis(self.fields.transpose(2, 0, 1), size, method)
+        if as_pillow:
+            order_as_pillow(*self.fields.transpose(1, 2, 0))
 
     def boxes(self) -> I64:
         """For each picture, the (top, left, bottom, right) that holds every source pixel in use."""
-        start, span, full, kept_start, kept, offset, size, _, method, padding, _ = np.moveaxis(self.fields, 2, 0)
-        first = np.where(padding, kept_start, np.clip(offset, kept_start, kept_start + kept - 1))
-        last = np.where(padding, kept_start + kept, np.clip(offset + size, first + 1, kept_start + kept))
-        scale = span / full
-        reach = np.where(span == full, 0, method * np.maximum(scale, 1) + 1)
-        low = np.maximum(np.floor(first * scale - reach), 0)
-        high = np.minimum(np.ceil(last * scale + reach), span)
-        return np.concatenate([start + low, start + high], axis=1).astype(np.int64)
+        return source_boxes(np.ascontiguousarray(self.fields))
+
+
+@kernel
+def source_boxes(fields: I64) -> I64:
+    boxes = np.empty((len(fields), 4), np.int64)
+    for picture in range(len(fields)):
+        for side in range(2):
+            axis = fields[picture, side]
+            first, last = axis[KEPT_START], axis[KEPT_START] + axis[KEPT]
+            if axis[PADDING] == Padding.CONSTANT:
+                first = min(max(axis[OFFSET], first), last - 1)
+                last = min(max(axis[OFFSET] + axis[SIZE], first + 1), last)
+            scale = axis[SPAN] / axis[FULL]
+            reach = 0 if axis[SPAN] == axis[FULL] else axis[FILTER] * max(scale, 1) + 1
+            boxes[picture, side] = axis[START] + max(np.floor(first * scale - reach), 0)
+            boxes[picture, 2 + side] = axis[START] + min(np.ceil(last * scale + reach), axis[SPAN])
+    return boxes
 
 
 @inline
@@ -116,17 +140,6 @@ def _resized_indexes(axis: I64, base: int, out: I64) -> None:
 def blends(axis: I64) -> bool:
     """Whether an output pixel mixes several source pixels along this axis."""
     return axis[FILTER] != Filter.NEAREST and axis[SPAN] != axis[FULL]
-
-
-@kernel
-def one_axis(window: I64, axis: int, start: int, count: int) -> I64:
-    """A picture's window along `axis` alone. Along the other it shows `count` pixels from `start`, as they are."""
-    alone = window.copy()
-    other = alone[1 - axis]
-    other[:] = 0
-    other[START] = start
-    other[SPAN] = other[FULL] = other[KEPT] = other[SIZE] = count
-    return alone
 
 
 @inline

@@ -155,9 +155,7 @@ def test_raw(dtype):
 
 def test_images_are_views_and_all_else_is_copied():
     buffer, starts, sizes = pack([payload := example(p=b"picture")])
-    columns = Parser([Blob("p"), Record(), Blob("p"), Bytes("p"), Raw("p", "uint8", (7,))]).parse(
-        buffer, starts, sizes
-    )
+    columns = Parser([Blob("p"), Record(), Blob("p"), Bytes("p"), Raw("p", "uint8", (7,))]).parse(buffer, starts, sizes)
     assert all(type(column) is Items for column in columns[:4])
     assert columns[0][0].tobytes() == columns[2][0].tobytes() == b"picture"
     buffer[:] = 0
