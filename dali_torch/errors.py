@@ -2,6 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
+_QUERY = re.compile(r"(https?://[^\s?]+)\?\S*[^\s.,:]")  # That of a signed link is a secret.
+
+
+def without_queries(text: str) -> str:
+    """A text that may be shown, whatever links it holds."""
+    return _QUERY.sub(r"\1", text)
+
 
 class DataError(Exception):
     """Data that cannot be read. The message names the file, the record, the cause and what to do.
@@ -21,9 +30,8 @@ class DataError(Exception):
         self.cause, self.file, self.record = cause, file, record
 
     def __str__(self) -> str:
-        if self.file is None:
-            return self.cause
-        return f"{self.file}{'' if self.record is None else f', record {self.record}'}: {self.cause}"
+        place = "" if self.file is None else f"{self.file}{'' if self.record is None else f', record {self.record}'}: "
+        return without_queries(place + self.cause)
 
 
 class RowError(Exception):
