@@ -1,0 +1,1 @@
+"""TFDS folders for tests."""
