@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +28,8 @@ FREE_RESERVE = 256 << 20  # Inflating stops before it leaves less than this on t
 _CHECK_EVERY = 64 << 20
 _MAGIC = b"DTINDEX2"  # Its last byte is the version.
 _TAIL = 64  # A compressed stream ends with a checksum of its contents.
+
+Scan = Callable[[File, Chunks], I64 | None]  # The boundaries in a plain file, or None while another rank finds them.
 
 
 @dataclass(frozen=True)
@@ -102,17 +104,19 @@ class CacheEntry:
                         return self._indexed(root, offsets, digest)
         return None
 
-    def try_build(self, chunks: Chunks) -> Indexed | None:
+    def try_build(self, chunks: Chunks, scan: Scan | None = None) -> Indexed | None:
         """Index the file, and inflate it if need be. None while another thread or process is doing so."""
         with try_lock(self._index(self._roots[0]).with_suffix(".lock")) as ours:
             if not ours:
                 return None
             if found := self.load():
                 return found
-            return self._inflate(chunks) if is_compressed(self.file, self._container) else self._scan(chunks)
+            return self._inflate(chunks) if is_compressed(self.file, self._container) else self._scan(chunks, scan)
 
-    def _scan(self, chunks: Chunks) -> Indexed:
-        offsets = self._container.scan(chunks(self.file), self.file.uri)
+    def _scan(self, chunks: Chunks, scan: Scan | None) -> Indexed | None:
+        offsets = scan(self.file, chunks) if scan else self._container.scan(chunks(self.file), self.file.uri)
+        if offsets is None:
+            return None
         for root in self._roots:
             with suppress(OSError):
                 save(self._index(root), pack_index(offsets, 0, self.key))

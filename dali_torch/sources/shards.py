@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from dali_torch.cache.indexes import CacheEntry, Indexed, Inflated
+from dali_torch.cache.indexes import CacheEntry, Indexed, Inflated, Scan
 from dali_torch.cache.joined import JoinedIndex, Sharing
 from dali_torch.cache.lock import POLL_SECONDS
 from dali_torch.cache.root import cache_roots
@@ -47,11 +47,12 @@ def index_files(
     container: Container,
     index_of: Callable[[int], File | None] = lambda place: None,
     read_index: Callable[[File, File], I64 | None] = lambda file, index: None,
+    scan: Scan | None = None,
 ) -> list[Shard]:
     """Each file with its records' boundaries: from the user's index, else from the cache, else from a scan.
 
     `index_of` gives the user's index for a position in `files`. `read_index` checks one against its file and gives the
-    boundaries, or None if it does not apply.
+    boundaries, or None if it does not apply. `scan` takes the place of the container's own for plain files.
     """
     roots, places = cache_roots(), range(len(files))
 
@@ -77,16 +78,16 @@ def index_files(
             found = in_parallel("Opening", look_up, places, 0, _OPENERS)
             if None not in found:
                 return _shared(sharing, list(filter(None, found)), files, container)
-    indexed = _build_missing(found, entries)
+    indexed = _build_missing(found, entries, scan)
     if sum(each.offsets.nbytes for each in indexed) < _WORTH_SHARING:
         return _shards(indexed, files, container)
     with sharing.turn() as joined:
         return _from_joined(joined, files, container) if joined else _shared(sharing, indexed, files, container)
 
 
-def _build_missing(found: list[Indexed | None], entries: list[CacheEntry]) -> list[Indexed]:
+def _build_missing(found: list[Indexed | None], entries: list[CacheEntry], scan: Scan | None) -> list[Indexed]:
     def build(place: int, chunks: Chunks) -> Indexed | None:
-        return _twice_if_remote(lambda: entries[place].try_build(chunks), entries[place].file)
+        return _twice_if_remote(lambda: entries[place].try_build(chunks, scan), entries[place].file)
 
     while missing := [place for place, each in enumerate(found) if each is None]:
         size = sum(entries[place].file.size for place in missing)
