@@ -90,10 +90,12 @@ class _Column:
             tensor = torch.from_numpy(values.reshape(-1, *self.item_shape))
             return tensor.view(self.feature.dtype) if isinstance(self.feature, Raw) else tensor
         starts, stops = values[0::2], values[1::2]
-        if not isinstance(self.feature, Bytes):
-            return Items([buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
-        items: list[Any] = _strings(buffer, starts, stops)
-        if (default := self.feature.default) is not None:
+        items: list[Any]
+        if isinstance(self.feature, Bytes):
+            items = _strings(buffer, starts, stops)
+        else:
+            items = [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        if (default := getattr(self.feature, "default", None)) is not None:
             for at in np.flatnonzero(starts < 0).tolist():
                 items[at] = default if isinstance(default, bytes) else default[at % self.count]
         for extent in reversed(self.item_shape):
