@@ -126,7 +126,13 @@ def concatenate(*parts: Any) -> Any:
         return torch.cat(tensors)
     if isinstance(first, Ragged):
         ends = torch.cat([first.offsets[:1], *(part.lengths for part in parts)]).cumsum(0)
-        return Ragged(concatenate(*(part.values for part in parts)), ends)
+        # A part without values may not know their shape.
+        numbers = [number for number, part in enumerate(parts) if part.offsets[-1]] or [0]
+        try:
+            return Ragged(concatenate(*(parts[number].values for number in numbers)), ends)
+        except Mismatch as mismatch:
+            mismatch.row = numbers[mismatch.row]
+            raise
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
     return Items(chain(*parts)) if isinstance(first, Items) else first

@@ -16,9 +16,10 @@ from dali_torch.batch.columns import Items as Items
 from dali_torch.batch.columns import Ragged as Ragged
 from dali_torch.batch.columns import map_columns
 from dali_torch.batch.deferred import Pictures
+from dali_torch.batch.frames import Frames
 
 Shape = tuple[int | None, ...]
-IMAGE_MODES = ("RGB", "L")
+IMAGE_MODES = ("RGB", "L", "RGBA", None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -228,7 +229,9 @@ class Image(Derived):
     Args:
         key: The feature's name in the Example.
         transform: Takes a PIL image, as with torchvision's datasets. Two `Image`s of one key share one decoding.
-        mode: `"RGB"`, or `"L"` for one grey channel.
+        mode: `"RGB"`, `"L"` for one grey channel, `"RGBA"`, or `None` for the file's own channels and depth.
+        shape: `(n,)` reads a list of n frames as `[B, n, C, H, W]`, and `(None,)` a list of any length as a `Ragged`.
+            `transform` takes each frame, and the frames of a sample share one draw.
 
     Example:
         >>> image = dt.Image("image", T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
@@ -239,7 +242,8 @@ class Image(Derived):
     """
 
     transform: Callable[[Any], Any] | None = None
-    mode: str = "RGB"
+    mode: str | None = "RGB"
+    shape: Shape = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -247,8 +251,14 @@ class Image(Derived):
             raise TypeError(f"The transform of {self.key!r} is not callable. Put several in a torchvision Compose.")
         if self.mode not in IMAGE_MODES:
             raise ValueError(f"The mode of {self.key!r} must be one of {IMAGE_MODES}, not {self.mode!r}.")
+        self._set(shape=list_shape(self.key, self.shape))
+
+    def stored(self) -> Sequence[Feature]:
+        return (Blob(self.key, self.shape),)
 
     def column(self, *stored: Any) -> Pictures:
+        if self.shape:
+            return Frames(stored[0], self.transform, self.mode, self.shape[0])
         return Pictures(stored[0], self.transform, self.mode)
 
     outline = column
@@ -272,6 +282,15 @@ def _checked_shape(key: str, shape: Any) -> Shape:
     if value_count(fixed) > 2**31:
         raise ValueError(f"The shape of {key!r}, {shape!r}, has more values than a record can hold.")
     return variable + fixed
+
+
+def list_shape(key: str, shape: Any) -> Shape:
+    """The shape of one file, or of a list of them."""
+    if len(checked := _checked_shape(key, shape)) > 1:
+        raise ValueError(
+            f"The shape of {key!r} counts files, not pixels, so it is (), (n,) or (None,), and not {shape!r}."
+        )
+    return checked
 
 
 def _checked_dtype(key: str, dtype: Any) -> torch.dtype:

@@ -80,9 +80,12 @@ def packed(image: PIL.Image.Image) -> Region:
 
 
 class Encoded:
-    """Pictures in any format that Pillow opens, found by content. Methods raise `BadRow` for a bad one."""
+    """Pictures in any format that Pillow opens, found by content. Methods raise `BadRow` for a bad one.
 
-    def __init__(self, pictures: list[U8], mode: str) -> None:
+    `mode` is Pillow's, or None for each file's own. Only "RGB" and "L" have regions.
+    """
+
+    def __init__(self, pictures: list[U8], mode: Any) -> None:
         self.mode, self._pictures, self._store = mode, pictures, table_store()
         self._headers = list(map(jpeg.read_header, pictures))
         fields = np.array(self._headers)
@@ -129,8 +132,12 @@ class Encoded:
             yield PIL.Image.open(io.BytesIO(self._pictures[row].data))
         except PIL.UnidentifiedImageError:
             start = self._pictures[row][:16].tobytes()
-            raise BadRow(row, f"it is not a picture in a known format (it starts with {start!r}). {_ADVICE}") from None
-        except MemoryError:
+            raise BadRow(
+                row,
+                f"it is not a picture in a known format (it starts with {start!r}). A feature that holds bare pixels is"
+                f" read with dt.Raw(key, dtype, shape). If it is damaged: {_ADVICE}",
+            ) from None
+        except (MemoryError, BadRow):
             raise
         except Exception as error:  # Pillow's plugins raise all sorts for damaged files.
             raise BadRow(row, f"the picture cannot be decoded ({error}). {_ADVICE}") from None
@@ -138,7 +145,13 @@ class Encoded:
     def image(self, row: int) -> PIL.Image.Image:
         """The whole picture, as torchvision's loader gives it."""
         with self._opened(row) as image:
-            converted = image.convert(self.mode)
+            if self.mode and image.mode.startswith("I") and (top := np.asarray(image).max()) > 255:
+                raise BadRow(
+                    row,
+                    f"the picture has values up to {top}, which mode {self.mode!r} would clip at 255. Read it with"
+                    " mode=None (in an ImageFolder, loader=PIL.Image.open), or with dt.Mask if they are class numbers.",
+                )
+            converted = image.convert(self.mode) if self.mode else image.copy()
             if converted.size[::-1] != tuple(self.sizes[row]):
                 raise ValueError("its headers disagree on its size")
             return converted
@@ -207,7 +220,7 @@ class Decoded:
         return self.data[self.ids[row] :].reshape(-1), self.layout
 
 
-def opened(files: Any, mode: str) -> Encoded | Decoded:
+def opened(files: Any, mode: str | None) -> Encoded | Decoded:
     """The `files` of a `Pictures` column."""
     if isinstance(files, ArrayRows):
         return Decoded(files.data, files.ids)

@@ -40,7 +40,7 @@ KINDS = {
     "large.png": encode(IMAGE.resize((600, 600)), "PNG", compress_level=1),
     **{f"{mode}.png": encode(picture(60, 70, mode=mode), "PNG") for mode in ("1", "L", "LA", "P", "RGBA")},
     "transparent.png": encode(IMAGE.convert("P"), "PNG", transparency=3),
-    "16 bits.png": encode(PIL.Image.fromarray(np.arange(4200, dtype=np.uint16).reshape(60, 70) // 9), "PNG"),
+    "16 bits.png": encode(PIL.Image.fromarray(np.arange(4200, dtype=np.uint16).reshape(60, 70) // 17), "PNG"),
     "animated.png": encode(IMAGE, "PNG", save_all=True, append_images=[picture(150, 200, 1)]),
     "alpha.webp": encode(picture(60, 70, mode="RGBA"), "WEBP", lossless=True),
     **{f"{name}.jpg": encode(IMAGE, name) for name in ("WEBP", "BMP", "GIF", "TIFF", "PPM")},
