@@ -11,13 +11,15 @@ from torchvision.transforms import v2
 
 from dali_torch.batch.deferred import Transform
 from dali_torch.batch.op import Op
+from dali_torch.images import timm, torchvision
 from dali_torch.images.ops.colour import Grayscale
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.filters import Blur
 from dali_torch.images.ops.geometry import Frame, Size
 from dali_torch.images.ops.rescale import Rescale
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import is_altered, op_for
+from dali_torch.images.rows import Given, Unsupported
+from dali_torch.images.torchvision import is_altered
 
 # On the CPU, Pillow's code per sample beats batched torch operations on pictures with more pixels than this.
 _SMALL = 64 * 64
@@ -66,6 +68,23 @@ def _steps(transform: Any) -> list[Transform]:
         return [transform]
     parts = transform if type(transform) is torch.nn.Sequential else getattr(transform, "transforms", ())
     return [step for part in parts for step in _steps(part)]
+
+
+def _build(step: Transform, given: Given) -> Op:
+    library = str(type(step).__module__).partition(".")[0]
+    return (timm if library == "timm" else torchvision).build(step, given)
+
+
+def op_for(transform: Any, sample_type: SampleType, channels: int, dtype: torch.dtype) -> Op | None:
+    """The op that does to a batch what `transform` does to each such picture, or None if it must run as it is.
+
+    An op holds the values that the transform's arguments have now, and two ops are equal if those values are. Only a
+    `Frame` changes the size, only a `Rescale` the dtype, and only a `Grayscale` the channels.
+    """
+    try:
+        return _build(transform, Given(sample_type, channels, dtype))
+    except Unsupported:
+        return None
 
 
 def _op(step: Transform, form: Form) -> Op | None:

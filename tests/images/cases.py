@@ -7,7 +7,7 @@ from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.images.torchvision import op_for
+from dali_torch.images.plan import op_for
 from dali_torch.order.draws import Draws
 
 BILINEAR = InterpolationMode.BILINEAR
@@ -37,6 +37,8 @@ def _transforms(T, sample_type):
             p=[1, 5, 2],
         ),
     )
+    if sample_type is SampleType.PIL:
+        yield T.RandomAffine(25, shear=10, interpolation=InterpolationMode.BICUBIC, fill=colour)
     if T is v2 or sample_type is not SampleType.PIL:
         yield T.RandomErasing(0.8, value=colour)
         yield T.RandomErasing(1, scale=(0.3, 0.9), ratio=(0.8, 4), value="random")
@@ -47,6 +49,7 @@ def _transforms(T, sample_type):
             T.AutoAugment(AutoAugmentPolicy.CIFAR10),
             T.RandAugment(3, 20, interpolation=BILINEAR, fill=colour),
             T.TrivialAugmentWide(),
+            T.AugMix(5, 2, alpha=0.7),
         )
 
 

@@ -15,6 +15,7 @@ from dali_torch.images.ops import filters, pixels
 from dali_torch.images.ops.affine import Warp, inverse_maps
 from dali_torch.images.ops.policies import OPERATIONS, Step
 from dali_torch.images.ops.sample_type import SampleType
+from dali_torch.images.window import Filter
 from tests.images.cases import BILINEAR, draws_for, op_of, per_sample, pictures
 
 every_sample_type = pytest.mark.parametrize("sample_type", SampleType, ids=lambda sample_type: sample_type.name)
@@ -124,23 +125,24 @@ def test_filters_on_tiny_pictures():
 
 
 @every_sample_type
-@pytest.mark.parametrize("bilinear", [False, True])
+@pytest.mark.parametrize("method", Filter)
 @pytest.mark.parametrize("fill", [None, (0.0,), (10.0, 99.6, 250.0)])
 @pytest.mark.parametrize("centre", [None, (4, 17)])
-def test_warps(centre, fill, bilinear, sample_type):
+def test_warps(centre, fill, method, sample_type):
+    method = method if sample_type is SampleType.PIL else min(method, Filter.BILINEAR)
     random = np.random.default_rng(0)
     angles, scales = random.uniform(-180, 180, 8), random.uniform(0.6, 1.5, 8)
     shifts, shears = random.integers(-5, 6, (2, 8)), random.uniform(-30, 30, (2, 8))
     fill = fill and tuple(level * pixels.white(sample_type) / 255 for level in fill)
     images = pictures(sample_type, 8)
     maps = inverse_maps(np.radians(angles), shifts, scales, np.radians(shears), centre or (15, 10.5))
-    mode = BILINEAR if bilinear else InterpolationMode.NEAREST
+    mode = InterpolationMode[method.name]
     functions = [
         partial(F.affine, angle=a, translate=t, scale=s, shear=h, interpolation=mode, fill=fill, center=centre)
         for a, t, s, h in zip(angles.tolist(), shifts.T.tolist(), scales.tolist(), shears.T.tolist(), strict=True)
     ]
-    error = errors(Warp(bilinear, fill, sample_type).apply(images.clone(), maps), images, functions, sample_type)
-    if bilinear:
+    error = errors(Warp(method, fill, sample_type).apply(images.clone(), maps), images, functions, sample_type)
+    if method:
         assert error.max() <= rounding(sample_type) and error.mean() < 0.05
     else:
         assert (error > 0).float().mean() <= (0 if sample_type is SampleType.PIL else 0.001)
@@ -165,8 +167,8 @@ def test_every_operation_of_a_policy_in_one_batch(T, sample_type, name):
     source = getattr(T, name)(interpolation=BILINEAR, fill=1)
     policy = op_of(source, sample_type)
     picks, functions = [], []
-    for operation, (magnitudes, signed) in policy.space(21, 30).items():
-        for level, sign in ((0, 0), (4, 1), (7, 0), (policy.bins - 1, 1)):
+    for operation, (magnitudes, signed) in policy.steps.space(21, 30).items():
+        for level, sign in ((0, 0), (4, 1), (7, 0), (policy.steps.bins - 1, 1)):
             magnitude = 0.0 if not magnitudes else float(magnitudes[level]) * (-1 if signed and sign else 1)
             apply, fill = (_apply_op, [1]) if T is v1 else (source._apply_image_or_video_transform, {"others": [1]})
             picks.append((OPERATIONS.index(operation), level, sign))
@@ -174,7 +176,7 @@ def test_every_operation_of_a_policy_in_one_batch(T, sample_type, name):
                 lambda image, apply=apply, rest=(operation, magnitude, BILINEAR, fill): apply(image, *rest)
             )
     operations, levels, signs = np.transpose(picks)
-    step = Step.of(operations, policy._amounts(21, 30)[operations, levels, signs], 21, 30)
+    step = Step.of(operations, policy.steps.amounts(21, 30)[operations, levels, signs], 21, 30)
     images = pictures(sample_type, len(picks))
     assert errors(policy.apply(images.clone(), [step]), images, functions, sample_type).max() <= rounding(sample_type)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +14,11 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from dali_torch.batch.op import upload
+from dali_torch.images.ops import host
 from dali_torch.images.ops.pixels import channel_values, floats
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.native.jit import F64
+from dali_torch.images.window import Filter
+from dali_torch.native.jit import F64, I32
 from dali_torch.order.draws import Draws
 
 Pair = tuple[ArrayLike, ArrayLike]
@@ -21,6 +26,7 @@ Interval = tuple[float, float]
 
 # PIL truncates what it interpolates. This keeps float32's error from taking a whole number down a level.
 _TRUNCATION_MARGIN = 1 / 32
+_LONGEST_FOR_KERNEL = 1 << 14  # Pixels. It counts bytes in 32 bits.
 
 
 def inverse_maps(angle: F64, shift: Pair, scale: ArrayLike, shear: Pair, centre: Pair) -> F64:
@@ -49,6 +55,32 @@ def _coordinate(maps: Tensor, height: int, width: int) -> Tensor:
     return per_column * columns + (per_row * rows + start)
 
 
+def _cubic(d: Any) -> tuple[Any, ...]:
+    """The weights of Pillow's warps for four pixels, at a point that is `d` past the second."""
+    return ((2 - d) * d - 1) * d, (d - 2) * d * d + 1, ((1 - d) * d + 1) * d, (d - 1) * d * d
+
+
+def _cubic_taps(coordinate: Tensor, extent: int) -> Iterator[tuple[Tensor, Tensor]]:
+    second = (coordinate - 0.5).floor_()
+    for tap, weight in enumerate(_cubic(coordinate - 0.5 - second)):
+        yield (second + (tap - 1)).clamp_(0, extent - 1).long(), weight
+
+
+@cache
+def _kernel_weights(method: Filter) -> tuple[I32, I32]:
+    d = np.arange(host.PHASES) / host.PHASES
+    exact = _cubic(d) if method is Filter.BICUBIC else (0 * d, 1 - d, d, 0 * d)
+    # Rounding the running sums keeps the total exact, so that a flat picture stays as it is.
+    weights = np.diff(np.rint(np.cumsum(exact, axis=0) * 2**host.WARP_BITS), axis=0, prepend=0).T.astype(np.int32)
+    return weights.flatten(), weights.flatten().repeat(4)
+
+
+def _truncated(values: Tensor, x: Tensor, y: Tensor, fill: Tensor, dtype: torch.dtype) -> Tensor:
+    """As Pillow ends a warp."""
+    inside = (x >= 0) & (x < values.shape[3]) & (y >= 0) & (y < values.shape[2])
+    return torch.where(inside, values.add_(_TRUNCATION_MARGIN).to(dtype), fill.to(dtype))
+
+
 @dataclass(frozen=True)
 class Warp:
     """Resamples each picture through its own affine map.
@@ -56,17 +88,41 @@ class Warp:
     `fill=None` is black. On bilinear tensors torchvision then darkens the picture's edge less than with `fill=0`.
     """
 
-    bilinear: bool
+    method: Filter  # Bicubic is Pillow's, and only for PIL images.
     fill: tuple[float, ...] | None
     sample_type: SampleType
 
     def apply(self, images: Tensor, maps: F64) -> Tensor:
-        if self.sample_type is SampleType.PIL and not self.bilinear:
+        pillow = self.sample_type is SampleType.PIL
+        if pillow and self.method is Filter.NEAREST:
             maps = np.floor(maps * 65536 + 0.5) / 65536  # PIL picks the nearest pixel in 16.16 fixed point.
+        if host.takes(images) and self.has_kernel and max(images.shape[2:]) <= _LONGEST_FOR_KERNEL:
+            colour = np.resize(self.fill or 0.0, 3)
+            levels, images = (colour if pillow else colour.round()).astype(np.uint8), images.contiguous()
+            maps32 = np.ascontiguousarray(maps, np.float32)
+            host.warp(images.numpy(), maps32, int(self.method), *_kernel_weights(self.method), levels, pillow)
+            return images
         uploaded = upload(maps, images.device, torch.float32)
         x, y = (_coordinate(row, *images.shape[2:]) for row in uploaded.unbind(1))
         fill = channel_values(self.fill or (0.0,), images)
-        return self._bilinear(images, x, y, fill) if self.bilinear else self._nearest(images, x, y, fill)
+        return (self._nearest, self._bilinear, self._bicubic)[self.method](images, x, y, fill)
+
+    @property
+    def has_kernel(self) -> bool:
+        """For bytes on the CPU."""
+        return self.sample_type is SampleType.PIL or self.method is Filter.NEAREST or self.fill is None
+
+    def _bicubic(self, images: Tensor, x: Tensor, y: Tensor, fill: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        source, values = images.flatten(2), torch.zeros(images.shape, dtype=torch.float32, device=images.device)
+        columns = list(_cubic_taps(x, width))
+        for rows, down in _cubic_taps(y, height):
+            line = torch.zeros_like(values)
+            for column, across in columns:
+                index = (rows * width + column).flatten(2).expand(-1, images.shape[1], -1)
+                line.add_(source.gather(2, index).view(images.shape) * across)
+            values.add_(line.mul_(down))
+        return _truncated(values.clamp_(0, 255), x, y, fill, images.dtype)
 
     def _nearest(self, images: Tensor, x: Tensor, y: Tensor, fill: Tensor) -> Tensor:
         count, channels, height, width = images.shape
@@ -86,8 +142,7 @@ class Warp:
         grid = torch.stack((x[:, 0] * (2 / width), y[:, 0] * (2 / height)), dim=-1).sub_(1)
         values = grid_sample(floats(images), grid, padding_mode=padding, align_corners=False)
         if self.sample_type is SampleType.PIL:
-            inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-            return torch.where(inside, values.add_(_TRUNCATION_MARGIN).to(images.dtype), fill.to(images.dtype))
+            return _truncated(values, x, y, fill, images.dtype)
         if self.fill is not None:
             values.sub_(fill)
             for coordinate, size in ((x, width), (y, height)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dali_torch.batch.op import Op, upload
@@ -39,7 +40,11 @@ class Routes:
         rows = upload(self.rows, images.device)
         chosen = images.index_select(0, rows)
         for choice, span in self.spans.items():
-            images.index_copy_(0, rows[span], change(choice, chosen[span]))
+            changed = change(choice, chosen[span])
+            if images.is_cpu:  # torch would copy value by value.
+                images.view(torch.uint8).numpy()[self.rows[span]] = changed.contiguous().view(torch.uint8).numpy()
+            else:
+                images.index_copy_(0, rows[span], changed)
         return images
 
 

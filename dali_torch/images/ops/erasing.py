@@ -16,6 +16,7 @@ from dali_torch.native.jit import F32
 from dali_torch.order.draws import Draws
 
 _ATTEMPTS = 10
+_WORTH_A_LOOP = 3 * 64 * 64  # On the CPU, pictures of this many values have only their boxes touched.
 _QUANTILES = 2**16
 _MULTIPLIERS = (0x2C1B3C6D, 0x297A2D39, 0x7FEB352D)
 
@@ -26,23 +27,23 @@ def _normal_quantiles() -> F32:
     return torch.special.ndtri(shares).float().numpy()
 
 
-def _noise(keys: Tensor, images: Tensor) -> Tensor:
+def _noise(keys: Tensor, places: Tensor) -> Tensor:
     """Standard normal values, each an integer hash of its place and the sample's two keys: the same on any device."""
-    places = torch.arange(images.shape[1:].numel(), dtype=torch.int32, device=images.device)
-    words = (places ^ keys[:, :1]).mul_(_MULTIPLIERS[0])
+    words = (places.flatten() ^ keys[:, :1]).mul_(_MULTIPLIERS[0])
     for multiplier in _MULTIPLIERS[1:]:
         words.bitwise_xor_(words >> 15).add_(keys[:, 1:]).mul_(multiplier)
     words.bitwise_right_shift_(16).add_(_QUANTILES // 2)
-    return upload(_normal_quantiles(), images.device).index_select(0, words.flatten()).view(images.shape)
+    return upload(_normal_quantiles(), keys.device).index_select(0, words.flatten()).view(-1, *places.shape)
 
 
 @dataclass(frozen=True)
 class Erase:
-    """RandomErasing for every sample. `value=None` is noise."""
+    """RandomErasing for every sample. `value=None` is noise: for each pixel, or else one colour for the box."""
 
     scale: tuple[float, float]
     ratio: tuple[float, float]
     value: tuple[float, ...] | None
+    per_pixel: bool = True
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> NDArray[np.int32]:
         """Rows of top, left, bottom, right and two keys. The box is empty where no attempt fitted."""
@@ -56,12 +57,26 @@ class Erase:
         return np.hstack([corners, corners + sizes, draws.table(3, 2) * 2**31]).astype(np.int32)
 
     def apply(self, images: Tensor, params: NDArray[np.int32]) -> Tensor:
-        drawn = upload(params, images.device)
+        drawn, shape = upload(params, images.device), images.shape[1:]
+        places = torch.arange(shape.numel(), dtype=torch.int32, device=images.device).view(shape)
+        if images.is_cpu and shape.numel() >= _WORTH_A_LOOP:
+            for row, (top, left, bottom, right) in enumerate(params[:, :4].tolist()):
+                box = np.s_[..., top:bottom, left:right]
+                if top < bottom and left < right:
+                    images[row : row + 1][box] = self._values(images, drawn[row : row + 1, 4:], places[box])
+            return images
         top, left, bottom, right = drawn[:, :4, None, None].split(1, dim=1)
         rows = torch.arange(images.shape[2], device=images.device)[:, None]
         columns = torch.arange(images.shape[3], device=images.device)
         inside = ((rows >= top) & (rows < bottom)) & ((columns >= left) & (columns < right))
-        values = _noise(drawn[:, 4:], images) if self.value is None else channel_values(self.value, images)
+        return torch.where(inside, self._values(images, drawn[:, 4:], places), images)
+
+    def _values(self, images: Tensor, keys: Tensor, places: Tensor) -> Tensor:
+        if self.value is not None:
+            values = channel_values(self.value, images)
+        else:
+            channels = torch.arange(len(places), dtype=torch.int32, device=places.device).view(-1, 1, 1)
+            values = _noise(keys, places if self.per_pixel else channels)
         if not images.is_floating_point():
             values = values.short()  # Negative noise wraps, as it does in torchvision on the CPU.
-        return torch.where(inside, values.to(images.dtype), images)
+        return values.to(images.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
 from dali_torch.batch.op import upload
+from dali_torch.images.ops import host
 from dali_torch.images.ops.pixels import blend, floats
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
@@ -26,6 +27,9 @@ def sharpness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tenso
     """Scale each picture's difference from a smoothed copy of it, in which the outermost pixels stay as they are."""
     if min(images.shape[2:]) <= 2:
         return images
+    if host.takes(images):
+        host.sharpen((images := images.contiguous()).numpy(), factors.flatten().contiguous().numpy())
+        return images
     values = floats(images)
     columns = (values[:, :, :-2] + values[:, :, 1:-1]).add_(values[:, :, 2:])
     smooth = values.clone()
@@ -33,6 +37,21 @@ def sharpness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tenso
     inner.add_(columns[..., :-2]).add_(columns[..., 1:-1]).add_(columns[..., 2:]).mul_(1 / 13)
     smooth = smooth if sample_type is SampleType.FLOAT else smooth.round_()
     return blend(values, smooth, factors, sample_type).to(images.dtype)
+
+
+def box_blur(images: Tensor, sigmas: Tensor, sample_type: SampleType) -> Tensor:
+    """Pillow's `GaussianBlur`, for bytes and sigmas of up to 2.4: three boxes of fractional width along each axis."""
+    variance = sigmas * sigmas / 3
+    whole = ((12 * variance + 1).sqrt() - 1).div(2).floor()
+    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) ** 2))
+    centre = 1 / (2 * (whole + part) + 1)
+    near, far = centre * torch.where(whole > 0, 1, part), centre * part * whole
+    values = floats(images)
+    for dim in (3, 3, 3, 2, 2, 2):
+        padded = pad(values, (2, 2, 0, 0) if dim == 3 else (0, 0, 2, 2), mode="replicate")
+        taps = [padded.narrow(dim, tap, values.shape[dim]) for tap in range(5)]
+        values = (taps[2] * centre).add_((taps[1] + taps[3]).mul_(near)).add_((taps[0] + taps[4]).mul_(far)).round_()
+    return values.to(images.dtype)
 
 
 def _gaussians(sigmas: F64, size: int) -> F64:

@@ -15,14 +15,12 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from dali_torch.batch.op import upload
+from dali_torch.images.ops import host
 from dali_torch.images.ops.sample_type import SampleType
-from dali_torch.native.jit import F64
+from dali_torch.native.jit import F32, F64, U8
 
 # (images, float32 amounts of shape [B, 1, 1, 1], sample_type) -> images
 Adjustment = Callable[[Tensor, Tensor, SampleType], Tensor]
-
-_PIL_LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
-_TENSOR_LUMA = (0.2989, 0.587, 0.114)
 
 
 def floats(images: Tensor) -> Tensor:
@@ -51,25 +49,54 @@ def luma(values: Tensor, sample_type: SampleType) -> Tensor:
     if values.shape[1] == 1:
         return values
     red, green, blue = values.split(1, dim=1)
-    weights = _PIL_LUMA if sample_type is SampleType.PIL else _TENSOR_LUMA
+    weights = host.PILLOW_LUMA if sample_type is SampleType.PIL else host.TENSOR_LUMA
     grey = (red * weights[0]).add_(green * weights[1]).add_(blue * weights[2])
     if sample_type is SampleType.PIL:
         grey.add_(0.5)
     return grey if sample_type is SampleType.FLOAT else grey.floor_()
 
 
+def _by_kernel(images: Tensor, amounts: Tensor, change: Callable[[U8, F32], object]) -> Tensor:
+    images = images.contiguous()
+    change(host.planes(images), amounts.flatten().contiguous().numpy())
+    return images
+
+
+def _by_table(images: Tensor, tables: Tensor) -> Tensor:
+    """`tables` is what an adjustment makes of `_ramp`."""
+    images = images.contiguous()
+    host.look_up(host.planes(images), host.planes(tables.contiguous()))
+    return images
+
+
+def _ramp(images: Tensor) -> Tensor:
+    """Pictures that have each level once."""
+    return torch.arange(256, dtype=torch.uint8, device="cpu").repeat(*images.shape[:2], 1, 1)
+
+
+def _is_large(images: Tensor) -> bool:
+    """Whether a table is the quickest way to change each level."""
+    return host.takes(images) and images.shape[2:].numel() > 256
+
+
 def brightness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
+    if host.takes(images):
+        return _by_kernel(images, factors, lambda planes, by: host.blend_with_level(planes, np.zeros_like(by), by))
     return floats(images).mul_(factors).clamp_(0, white(sample_type)).to(images.dtype)
 
 
 def contrast(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
+    rounds = sample_type is SampleType.PIL
+    if host.takes(images):
+        return _by_kernel(
+            images, factors, lambda planes, by: host.blend_with_level(planes, host.mean_grey(planes, rounds), by)
+        )
     values = floats(images)
     grey = luma(values, sample_type)
     count = images.shape[2] * images.shape[3]
     if sample_type is SampleType.FLOAT:
         grey, count = grey * 2**24, count * 2**24
     total = grey.long().sum((2, 3), keepdim=True)
-    rounds = sample_type is SampleType.PIL
     mean = (total + count // 2) // count if rounds else total.float() / torch.full_like(factors, count)
     return blend(values, mean.float(), factors, sample_type).to(images.dtype)
 
@@ -77,6 +104,8 @@ def contrast(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor
 def saturation(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     if images.shape[1] == 1:
         return images
+    if host.takes(images):
+        return _by_kernel(images, factors, lambda planes, by: host.saturate(planes, by, sample_type is SampleType.PIL))
     values = floats(images)
     return blend(values, luma(values, sample_type), factors, sample_type).to(images.dtype)
 
@@ -93,6 +122,8 @@ def hue(images: Tensor, shifts: Tensor, sample_type: SampleType) -> Tensor:
     """Turn the hue by a fraction of the circle. PIL goes through 8-bit HSV, which shows even for no shift."""
     if images.shape[1] == 1:
         return images
+    if host.takes(images):
+        return _by_kernel(images, shifts, lambda planes, by: host.turn_hue(planes, by, sample_type is SampleType.PIL))
     values = floats(images)
     top = values.amax(1, keepdim=True)
     chroma = top - values.amin(1, keepdim=True)
@@ -125,10 +156,19 @@ def threshold(levels: ArrayLike, sample_type: SampleType) -> F64:
 
 
 def solarize(images: Tensor, thresholds: Tensor, sample_type: SampleType) -> Tensor:
+    if _is_large(images):
+        return _by_table(images, solarize(_ramp(images), thresholds, sample_type))
     bright = images >= thresholds
     if sample_type is SampleType.FLOAT:
         return torch.where(bright, 1 - images, images)
     return bright.to(torch.uint8).mul_(255).bitwise_xor_(images)
+
+
+def solarize_add(images: Tensor, levels: Tensor, sample_type: SampleType) -> Tensor:
+    """timm's: brighten the darker half of the levels, by at most 128. For bytes."""
+    if _is_large(images):
+        return _by_table(images, solarize_add(_ramp(images), levels, sample_type))
+    return (images < 128).to(torch.uint8).mul_(levels.to(torch.uint8)).add_(images)
 
 
 def posterize(images: Tensor, bits: Tensor, sample_type: SampleType) -> Tensor:
@@ -143,6 +183,10 @@ def invert(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
 
 
 def autocontrast(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
+    if _is_large(images):
+        planes = host.planes(images.contiguous())[:, :, None]
+        darkest, brightest = (torch.from_numpy(end(-1, keepdims=True)) for end in (planes.min, planes.max))
+        return _by_table(images, autocontrast(_ramp(images).clamp_(darkest, brightest), _, sample_type))
     values, top = floats(images), white(sample_type)
     low = values.amin((2, 3), keepdim=True)
     spread = values.amax((2, 3), keepdim=True) - low
@@ -152,5 +196,7 @@ def autocontrast(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
 
 
 def equalize(images: Tensor, _: Tensor, sample_type: SampleType) -> Tensor:
+    if host.takes(images):
+        return _by_kernel(images, _, lambda planes, _: host.look_up(planes, host.equalizing_tables(planes)))
     values = floats(images) if sample_type is SampleType.FLOAT else images.contiguous()
     return functional.equalize(values).to(images.dtype)
