@@ -51,7 +51,7 @@ class Pictures:
         files: The bytes of each picture, in any format that Pillow opens. Columns that are given the same list share
             the decoding.
         transform: What torchvision would call with each PIL image.
-        mode: "RGB" or "L".
+        mode: "RGB", "L", "RGBA", or None for each file's own channels and depth.
 
     Example:
         >>> class Cats(dt.Source):
@@ -69,7 +69,12 @@ class Pictures:
 
     files: Any
     transform: Transform | None = None
-    mode: str = "RGB"
+    mode: Any = "RGB"
+
+
+def is_plain(column: Pictures) -> bool:
+    """Whether each sample is one RGB or grey picture. `images/routing.py` finds the pipelines of other columns."""
+    return type(column) in (Pictures, PilPictures) and column.mode in ("RGB", "L")
 
 
 class PilPictures(Pictures):
@@ -130,9 +135,8 @@ def run_deferred(batch: Any, target: Target) -> Any:
     def finished(leaf: Any) -> Any:
         if isinstance(leaf, Unfinished):
             images = leaf.program(leaf.column, Draws(leaf.keys))
-            return images.contiguous(
-                memory_format=torch.channels_last if target.channels_last else torch.contiguous_format
-            )
+            last = target.channels_last and images.ndim == 4
+            return images.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
         return list(leaf) if isinstance(leaf, Items) else leaf
 
     return map_columns(finished, batch, stop=Unfinished)

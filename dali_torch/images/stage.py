@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, samples, take
-from dali_torch.batch.deferred import ArrayRows, Output, Parts, Pictures, Target, Values
+from dali_torch.batch.deferred import ArrayRows, Output, Parts, Pictures, Target, Values, is_plain
 from dali_torch.batch.memory import Allocate, Recycled, private
 from dali_torch.batch.per_sample import call, stack
 from dali_torch.batch.seeding import Seeder
@@ -23,7 +23,7 @@ from dali_torch.native.jit import I64
 from dali_torch.order.draws import Draws
 
 if TYPE_CHECKING:
-    from dali_torch.images.pipeline import Pipeline
+    from dali_torch.images.routing import AnyPipeline
 
 
 def leaves(batch: Any) -> list[Any]:
@@ -43,6 +43,10 @@ def _by_files(columns: list[Any]) -> list[dict[int, Pictures]]:
 
 
 def _as_torchvision_would(column: Pictures) -> Items:
+    if not is_plain(column):
+        from dali_torch.images.routing import items_of
+
+        return items_of(column)
     from dali_torch.images.decode import opened  # Tabular data does without the decoders.
 
     pictures, transforms = opened(column.files, column.mode), [] if column.transform is None else [column.transform]
@@ -60,12 +64,12 @@ class _Recipe:
         self._idle = not any(isinstance(column, (Pictures, Values)) for column in columns)
         self._seeders = {tag: Seeder(column.function) for tag, column in self.values.items() if column.function}
 
-    def _plan(self, group: dict[int, Pictures]) -> Pipeline:
-        from dali_torch.images.pipeline import Pipeline  # It imports torchvision, which takes seconds.
+    def _plan(self, group: dict[int, Pictures]) -> AnyPipeline:
+        from dali_torch.images.routing import pipeline_for  # It imports torchvision, which takes seconds.
 
-        return Pipeline(group, self.target, self._resident)
+        return pipeline_for(group, self.target, self._resident)
 
-    def _pipeline(self, group: dict[int, Pictures]) -> Pipeline:
+    def _pipeline(self, group: dict[int, Pictures]) -> AnyPipeline:
         """A user's source may give other transforms than its outline had."""
         transforms, mode = [column.transform for column in group.values()], next(iter(group.values())).mode
         for pipeline in self.pipelines:
