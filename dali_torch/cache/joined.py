@@ -48,7 +48,7 @@ class Sharing:
 
     def __init__(self, keys: Iterable[bytes]) -> None:
         # The temporary folder may be one that several machines mount.
-        self._name = "index-" + xxhash.xxh3_128_hexdigest(b"\0".join([socket.gethostname().encode(), *keys]))
+        self._name = "index2-" + xxhash.xxh3_128_hexdigest(b"\0".join([socket.gethostname().encode(), *keys]))
         self._link: Path | None = None
         if hasattr(os, "memfd_create"):
             with suppress(OSError):

@@ -12,10 +12,11 @@ from dali_torch.cache.root import cache_roots
 from dali_torch.cli.console import Result, counted, in_bytes, table
 
 _HASH = "[0-9a-f]{32}"
-_FOLDERS = r"indexes|inflated|seek-v\d+|cifar|cifar/cifar-(10-batches-py|100-python)|dali_torch-blocks(/[0-9a-f]{2})?"
+_FOLDERS = r"indexes|inflated|leases|steps|seek-v\d+"
+_FOLDERS += r"|cifar|cifar/cifar-(10-batches-py|100-python)|dali_torch-blocks(/[0-9a-f]{2})?"
 _KINDS = {
-    "indexes": rf"indexes/{_HASH}\.(index|lock)",
-    "inflated": rf"inflated/{_HASH}\.(tfrecord|lock)",
+    "indexes": rf"indexes/{_HASH}\.(index|lock)|steps/{_HASH}\.(steps|lock)",
+    "inflated": rf"inflated/{_HASH}\.(tfrecord|tar|windows|lock)|leases/({_HASH}\.lease|used(\.lock)?)",
     "seek": r"seek-v\d+/(index|values)",
     "cifar": r"cifar/(\.?cifar-100?-python\.tar\.gz(\.lock)?|cifar-100-python/(train|test|meta)"
     r"|cifar-10-batches-py/(data_batch_[1-5]|test_batch|batches\.meta))",

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
 from dali_torch.batch.deferred import Target
-from dali_torch.batch.features import Int64, Keyed, flatten
+from dali_torch.batch.features import Int64, Keyed
 from dali_torch.batch.selection import Selection
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.featured import Featured
 from dali_torch.errors import DataError
 from dali_torch.formats.example.explain import list_keys
-from dali_torch.formats.example.infer import Survey, resolve, survey
+from dali_torch.formats.example.infer import Survey, pictures_in, resolve, summarise, survey
 from dali_torch.loader.batches import BatchMaker
 from dali_torch.order.draws import Draws
 from dali_torch.sources.reader import Reader, Request
@@ -66,19 +68,41 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
     ) -> None:
         super().__init__(shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, on_error=on_error)
         cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
-        self.records = Records(open_shards(path, index_path, split), cache)
+        shards = open_shards(path, index_path, split)
+        self.records = Records(shards, cache)
         self._examples = Examples(self.records)
-        self.features, self.transforms = resolve(features, self._examples.sample), transforms
-        flat = flatten(self.features)[0]
+        self._censuses = [shard.findings for shard in shards]
+        look = functools.cache(self._look)
+        self.features, self.transforms = resolve(features, look), transforms
         if features is not None:
-            self._check_keys([feature for feature in flat if isinstance(feature, Keyed) and _varies(feature)])
+            stored = Selection(self.features, transforms).stored
+            self._check_keys([each for each in stored if isinstance(each, Keyed) and _varies(each)], look)
+        elif on_error == "raise":
+            self._check_kinds(look())
 
-    def _check_keys(self, features: list[Keyed]) -> None:
+    def _look(self, most: int = SURVEY_RECORDS) -> Survey:
+        """At every record, if the files were scanned when they were indexed, and otherwise at a sample."""
+        if all(self._censuses):
+            return summarise(self._censuses, whole=True)
+        sample = self._examples.sample(most)
+        return survey(sample, whole=len(sample) == self.records.count)
+
+    def _check_kinds(self, found: Survey) -> None:
+        if mixed := [summary for summary in found.summaries if len(summary.kinds) > 1]:
+            kinds = " in some records and as ".join(kind.__name__ for kind in mixed[0].kinds)
+            rest = replace(found, summaries=tuple(each for each in found.summaries if each not in mixed))
+            raise DataError(
+                f"{mixed[0].key!r} is stored as {kinds} in others, so no feature reads it from them all. Pass"
+                f" on_error='replace' if the odd ones are few, or else features={rest.features()}",
+                self._name(),
+            )
+
+    def _check_keys(self, features: list[Keyed], look: Callable[[int], Survey]) -> None:
         """A variable-length feature that a record lacks is an empty row, so reading never reveals a mistyped key."""
         for most in (GLANCE_RECORDS, SURVEY_RECORDS):
             if not features:
                 return
-            sample = survey(self._examples.sample(most))
+            sample = look(most)
             present = {(summary.key, summary.sequence) for summary in sample.summaries}
             features = [each for each in features if (each.key, getattr(each, "sequence", False)) not in present]
         keys = {key for key, _ in present}
@@ -87,7 +111,7 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
             if feature.key in keys:
                 stored = "a feature list: pass" if (feature.key, True) in present else "not a feature list: remove"
                 advice = f"{feature.key!r} is {stored} sequence=True."
-            if sample.records == self.records.count:
+            if sample.whole:
                 raise DataError(f"no record has {feature}. {advice}", self._name())
             warnings.warn(
                 f"{self._name()}: none of the {sample.records} records sampled has {feature}, and those without it"
@@ -100,21 +124,22 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
         return f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}"
 
     def survey(self) -> Survey:
-        """What a sample of the records holds."""
-        return survey(self._examples.sample())
+        """What the records hold: all of them, unless an index of the user's has spared us reading them."""
+        sample = self._examples.sample()
+        return summarise(self._censuses, True, pictures_in(sample)) if all(self._censuses) else survey(sample)
 
     def fingerprint(self) -> str:
         """A hash of where the records lie, and of eight of them."""
         return self._examples.fingerprint
 
-    @cached_property
+    @functools.cached_property
     def classes(self) -> list[str]:
         """The classes' names, for records that `dali-torch pack` wrote."""
         if (classes := packed.read_classes(self.records.names)) is None:
             raise AttributeError("Only records that `dali-torch pack` wrote have classes and targets.")
         return classes
 
-    @cached_property
+    @functools.cached_property
     def targets(self) -> list[int]:
         """The class of each record, for records that `dali-torch pack` wrote. For others, it can be assigned."""
         if self.classes and (

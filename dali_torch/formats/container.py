@@ -1,7 +1,7 @@
 """What a file format that holds records end to end must offer, for them to be indexed and read in any order."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from dali_torch.native.jit import I64, U8
 
@@ -24,3 +24,12 @@ class Container(Protocol):
 
     def unframe(self, buffer: U8, starts: I64, sizes: I64) -> tuple[I64, I64]:
         """The starts and sizes of the payloads of framed records. Raises `BadRow` for the first that is damaged."""
+
+
+class Observer(Protocol):
+    """Looks at a file's plain bytes while they are scanned. What it finds is kept with the index."""
+
+    def feed(self, chunk: bytes) -> None: ...
+
+    def findings(self) -> Any:
+        """As JSON can hold them."""

@@ -76,11 +76,13 @@ class Lanes:
     """An order for data that must be fetched in long runs.
 
     The stream of samples is cut into `count` consecutive lanes, and each lane is shuffled inside windows of `window`
-    samples. Positions visit the lanes in turn, so with one lane a rank, each rank reads a stretch of its own.
+    samples. Positions visit the lanes in turn, so with one lane a rank, each rank reads a stretch of its own. The
+    stream keeps `run` of a dataset's blocks together.
     """
 
     count: int
     window: int
+    run: int = 1
 
     def places(self, positions: I64, size: int, key: int | None) -> I64:
         """The places in the stream of some positions."""
@@ -168,8 +170,9 @@ class Epoch:
         return (self.lanes.places if self.lanes else permute)(positions, size, self._keys[1] if self.shuffle else None)
 
     def stream(self, places: I64, size: int, block: int) -> I64:
-        """The ids at some places of a stream in which, with lanes, runs of `block` ids stay together."""
-        return permute_blocks(places, size, block if self.lanes else 1, self._keys[0] if self.shuffle else None)
+        """The ids at some places of a stream in which, with lanes, blocks of `block` ids stay together."""
+        block = block * self.lanes.run if self.lanes else 1
+        return permute_blocks(places, size, block, self._keys[0] if self.shuffle else None)
 
     def draws(self, positions: I64) -> Draws:
         return Draws.at(self._keys[2], positions)

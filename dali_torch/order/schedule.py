@@ -13,7 +13,7 @@ from dali_torch.native.jit import I64, Mask
 from dali_torch.order.draws import Draws
 from dali_torch.order.sampling import Deal, Epoch, Lanes
 
-_PLAIN_WINDOW = 1 << 16  # For an epoch that was begun on a local copy of remote data, and so has no lanes.
+_PLAIN_WINDOW = 1 << 20  # For an epoch without lanes, such as one that was begun on a local copy of remote data.
 
 
 class Ordered(Protocol):

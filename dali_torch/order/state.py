@@ -9,7 +9,7 @@ from typing import Any
 from dali_torch.errors import DataError
 from dali_torch.order.sampling import Epoch, Lanes, Repeat
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class State:
     chosen: tuple[int, bool] | None = None  # `Cursor.chosen`, where what follows depends on it.
 
     def to_dict(self, size: int, fingerprint: str) -> dict[str, Any]:
-        """In format 1 wherever that can say it all, so that older releases can read it too."""
+        """In the oldest format that can say it all, so that older releases can read it too."""
         order = self.order
         saved = {
             "version": 1,
@@ -32,7 +32,7 @@ class State:
             "size": size,
             "seed": str(order.seed),  # As text, because some JSON readers round large numbers.
             "shuffle": order.shuffle,
-            "lanes": order.lanes and list(astuple(order.lanes)),
+            "lanes": order.lanes and [order.lanes.count, order.lanes.window],
             "epoch": self.epoch,
             "position": self.position,
         }
@@ -48,14 +48,16 @@ class State:
             "seeds": _packed(self.seeds),
             "chosen": self.chosen and list(self.chosen),
         }
-        return saved if passes == _implied(saved) else {**saved, "version": VERSION, "passes": passes}
+        if order.lanes and order.lanes.run > 1:
+            return {**saved, "version": 3, "lanes": list(astuple(order.lanes)), "passes": passes}
+        return saved if passes == _implied(saved) else {**saved, "version": 2, "passes": passes}
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any], size: int, fingerprint: str, shuffle: bool) -> State:
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise ValueError("This is not a loader's state. Pass what `state_dict()` returned.")
-        if saved["version"] not in (1, VERSION):
-            raise ValueError(f"This state has format {saved['version']!r}, not 1 or {VERSION}. Upgrade dali_torch.")
+        if saved["version"] not in range(1, VERSION + 1):
+            raise ValueError(f"This state has format {saved['version']!r}, not 1 to {VERSION}. Upgrade dali_torch.")
         try:
             state, data = _parsed(saved), (saved["size"], saved["data"])
         except (KeyError, TypeError, ValueError) as error:

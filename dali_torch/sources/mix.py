@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +14,7 @@ from dali_torch.errors import RowError
 from dali_torch.native.jit import I64, Mask
 from dali_torch.order.draws import hash_of
 from dali_torch.order.sampling import Epoch, Lanes, interleave
-from dali_torch.sources.reader import Reader, Request
+from dali_torch.sources.reader import Inflation, Reader, Request
 from dali_torch.storage.readahead import ByteRange
 
 
@@ -28,8 +28,11 @@ class MixReader(Reader):
         self._outlines = [reader.outlines() for reader in readers]
         self._first_outlines = [0, *accumulate(map(len, self._outlines))]
         self.size, self.grain = int(self._bases[-1]), min(reader.grain for reader in readers)
-        fetched = sum(reader.remote_bytes * count for reader, count in zip(readers, self._counts, strict=True))
-        self.remote_bytes = fetched / max(len(self), 1)
+        self.remote_bytes = self._mean(reader.remote_bytes for reader in readers)
+        self.run = max(reader.run for reader in readers)
+        if any(reader.inflation for reader in readers):
+            totals, *means = zip(*(each.inflation or (0, 0, each.remote_bytes) for each in readers), strict=True)
+            self.inflation = Inflation(sum(totals), *map(self._mean, means))
         self.users_code = any(reader.users_code for reader in readers)
         self.takes_gil = any(reader.takes_gil for reader in readers)
         self.renews = self._counts != list(map(len, readers)) or any(reader.renews for reader in readers)
@@ -37,6 +40,10 @@ class MixReader(Reader):
 
     def __len__(self) -> int:
         return sum(self._counts)
+
+    def _mean(self, values: Iterable[float]) -> float:
+        """Over an epoch's samples, of a value that each reader has."""
+        return sum(value * count for value, count in zip(values, self._counts, strict=True)) / max(len(self), 1)
 
     def _by_reader(self, ids: I64) -> Iterator[tuple[int, I64, I64]]:
         """For each reader that has some of the ids: its number, their rows, and its own ids for them."""

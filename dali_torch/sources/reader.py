@@ -7,15 +7,26 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dali_torch.cache.inflated import fits, worthwhile_run
 from dali_torch.errors import DataError
 from dali_torch.native.jit import I64
 from dali_torch.native.shared import SharedMemory
 from dali_torch.order.sampling import Epoch, Lanes
-from dali_torch.storage.readahead import ByteRange, window_records
+from dali_torch.storage.readahead import BLOCK_BYTES, ByteRange, window_records
+
+_FEWEST_RUNS = 16  # In a window.
+
+
+class Inflation(NamedTuple):
+    """A reader's compressed files, whether they have inflated copies on this machine or not."""
+
+    total: float  # Their inflated size.
+    mean: float  # The mean, over an epoch's samples, of the bytes that come from them,
+    fetched: float  # and of the bytes that come from remote plain files.
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,9 @@ class Reader:
     replaces: bool  # Whether bad samples are replaced.
     grain = 1 << 14  # The samples that make a call of `read` worth its fixed cost.
     block = 1  # Consecutive ids that are worth fetching together.
-    remote_bytes = 0.0  # The mean, over an epoch's samples, of the bytes that must be fetched.
+    run = 1  # Blocks that an epoch with lanes keeps together. Unlike `block` it is saved in states, so it may change.
+    remote_bytes = 0.0  # The mean, over an epoch's samples, of the bytes that must be fetched or streamed.
+    inflation: Inflation | None = None
     users_code = False  # Whether it runs the user's code, or holds objects that the user can change unseen.
     takes_gil = False  # Whether it takes the GIL for each sample, and so belongs in processes.
     renews = False  # Whether each epoch has other samples, and not only another order.
@@ -85,7 +98,13 @@ class Reader:
         return self.size
 
     def lanes(self, shuffle: bool, world_size: int, memory: int) -> Lanes | None:
-        return Lanes(world_size, window_records(self.remote_bytes, memory)) if self.remote_bytes else None
+        """Ranks must agree, and their disks may differ. So among several, the cap alone says what is streamed."""
+        total, inflated, size = self.inflation or (0, 0, self.remote_bytes)
+        run = self.run
+        if total and (not fits(total) or (world_size == 1 and self.remote_bytes > size)):
+            size += inflated
+            run = max(min(worthwhile_run(total), memory // 2 // _FEWEST_RUNS) // BLOCK_BYTES, run)
+        return Lanes(world_size, window_records(size, memory), run) if size else None
 
     def order(self, epoch: Epoch, positions: I64, counts: I64 | None) -> I64:
         return self.stream(epoch, epoch.places(positions, len(self)) if epoch.lanes else positions, counts)

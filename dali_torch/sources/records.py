@@ -10,9 +10,11 @@ import numpy as np
 
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.cache.joined import JoinedIndex
+from dali_torch.cache.streamed import Streamed
 from dali_torch.errors import BadRow, DataError
+from dali_torch.formats.compression import POINT_SPACING
 from dali_torch.native.jit import I64, U8, Mask, kernel
-from dali_torch.sources.reader import Request
+from dali_torch.sources.reader import Inflation, Request
 from dali_torch.sources.shards import Shard, SharedShards
 from dali_torch.storage.local import OpenFiles, ReadFailed, gather, read_buffer
 from dali_torch.storage.readahead import BLOCK_BYTES, FETCH_THREADS, ByteRange, copy_ranges
@@ -20,6 +22,7 @@ from dali_torch.storage.stop import current_stop
 
 _LONGEST_GAP = 256 << 10  # Unwanted bytes between two records that cost less to fetch than another request would.
 _LONGEST_BLOCK = 4 * BLOCK_BYTES  # Where records are far above the mean, a block is cut at multiples of this.
+_LONGEST_STREAMED = 32 << 20  # Of one range in a compressed file, where each new range has a fixed cost.
 _REREADS = 3  # Of a record that arrives damaged in another way each time.
 
 
@@ -83,6 +86,11 @@ class Records:
         self.block = int(BLOCK_BYTES // max(self.mean_size, 1)) + 1
         self._remote, self._cache = np.array([file.remote for file in self.files]), cache
         self._inflated = {number: shard.inflated for number, shard in enumerate(shards) if shard.inflated}
+        self._streamed = np.array([isinstance(file, Streamed) for file in self.files])
+        sizes = np.array([file.size for file in self.files])
+        compressed = int(sizes[self._streamed].sum() + sizes[list(self._inflated)].sum())
+        fetched, count = int(sizes[self._remote & ~self._streamed].sum()), max(self.count, 1)
+        self.inflation = Inflation(compressed, compressed / count, fetched / count) if compressed else None
         self._damaged_at_source: set[int] = set()  # Shards whose inflated copy need not be checked for each bad record.
 
     @property
@@ -102,7 +110,8 @@ class Records:
         return sizes * self._remote[shards]
 
     def ranges(self, ids: I64) -> list[ByteRange]:
-        """The requests that fetch the remote records among sorted, distinct `ids`. No request crosses a block's end.
+        """The requests that fetch the remote records among sorted, distinct `ids`. No request crosses a block's end,
+        unless it is for a compressed file.
 
         With a cache each is for a whole block, since those are the same in every epoch.
         """
@@ -110,15 +119,21 @@ class Records:
             ids, self.firsts, self.bounds, self._remote, self.block
         ).T
         ends = offsets + sizes
-        apart = (np.diff(shards) != 0) | (np.diff(block_starts) != 0)
+        streamed, gaps = self._streamed[shards], offsets[1:] - ends[:-1]
+        apart = np.diff(block_starts) != 0
         if self._cache is None:
-            apart |= offsets[1:] - ends[:-1] > _LONGEST_GAP
+            apart |= gaps > _LONGEST_GAP
             block_starts, block_ends = offsets, ends
-        ranges = []
+        apart = np.where(streamed[1:], (gaps > POINT_SPACING) | (np.diff(offsets // _LONGEST_STREAMED) != 0), apart)
+        apart |= np.diff(shards) != 0
+        ranges: list[ByteRange] = []
         for first, last in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(sizes)] if len(sizes) else []):
-            start, end = int(block_starts[first]), int(block_ends[last - 1])
-            runs = offsets[first:last] - start, sizes[first:last].copy()
-            ranges.append(ByteRange(self.files[shards[first]], start, end - start, *runs, self._cache))
+            file, start, end = self.files[shards[first]], int(block_starts[first]), int(block_ends[last - 1])
+            if isinstance(file, Streamed):
+                ranges.append(file.range(offsets[first:last], sizes[first:last].copy(), self._cache))
+            else:
+                runs = offsets[first:last] - start, sizes[first:last].copy()
+                ranges.append(ByteRange(file, start, end - start, *runs, self._cache))
         return ranges
 
     def read(self, request: Request, files: OpenFiles) -> tuple[U8, I64, I64]:
@@ -146,7 +161,7 @@ class Records:
                 if lost <= restored:
                     raise
             for shard in lost:
-                self._inflated[shard].restore(self._container)
+                self._inflated[shard].restore()
                 files.reopen(shard)
             restored |= lost
 
@@ -154,10 +169,10 @@ class Records:
         """Replace a damaged record's bytes from the user's own file. False if that has the same ones."""
         shard, offset, size = (int(each[0]) for each in self.extents(sample))
         file, inflated = self.files[shard], self._inflated.get(shard)
-        if not (inflated or file.remote):
+        if self._streamed[shard] or not (inflated or file.remote):  # Streaming checks its own bytes.
             return False
         if inflated and shard not in self._damaged_at_source:
-            inflated.restore(self._container)
+            inflated.restore()
         if self._cache:
             for block in self.ranges(sample):
                 self._cache.forget(file, block.offset, block.length)
@@ -199,7 +214,7 @@ class Records:
         fetched = np.empty(places[-1], np.uint8)
         with ThreadPoolExecutor(FETCH_THREADS, initializer=current_stop().obey) as pool:
             parts = np.split(fetched, np.cumsum([wanted.size for wanted in ranges[:-1]], dtype=np.int64))
-            list(pool.map(ByteRange.read_into, ranges, parts))
+            list(pool.map(lambda wanted, part: wanted.read_into(part), ranges, parts))
         copy_ranges(fetched, places[rows], sizes[remote], buffer, starts[remote])
 
     def warm(self) -> None:

@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from dali_torch.cache.indexes import CacheEntry, Indexed, Inflated, Scan
+from dali_torch.cache.indexes import CacheEntry, Indexed, Scan
+from dali_torch.cache.inflated import Inflated, Inflating
 from dali_torch.cache.joined import JoinedIndex, Sharing
 from dali_torch.cache.lock import POLL_SECONDS
 from dali_torch.cache.root import cache_roots
 from dali_torch.errors import DataError
-from dali_torch.formats.container import Container
+from dali_torch.formats.container import Container, Observer
 from dali_torch.native.jit import I64
 from dali_torch.storage.files import File
 from dali_torch.storage.parallel import Chunks, in_parallel
@@ -30,10 +32,11 @@ class Shard:
     """One file of records. Record `i`, with its framing, is bytes `offsets[i]` to `offsets[i + 1]` of `file`."""
 
     name: str  # The user's file, for errors.
-    file: File  # The file itself, or its inflated copy in the cache.
+    file: File  # The file itself or, if that is compressed, its inflated copy or a `Streamed`.
     offsets: I64
     container: Container
     inflated: Inflated | None = None
+    findings: Any = None  # The observer's, if the file was scanned.
 
 
 class SharedShards(list[Shard]):
@@ -48,11 +51,13 @@ def index_files(
     index_of: Callable[[int], File | None] = lambda place: None,
     read_index: Callable[[File, File], I64 | None] = lambda file, index: None,
     scan: Scan | None = None,
+    observer: Callable[[], Observer | None] = lambda: None,
 ) -> list[Shard]:
     """Each file with its records' boundaries: from the user's index, else from the cache, else from a scan.
 
     `index_of` gives the user's index for a position in `files`. `read_index` checks one against its file and gives the
     boundaries, or None if it does not apply. `scan` takes the place of the container's own for plain files.
+    `observer` makes one for each file that the container scans.
     """
     roots, places = cache_roots(), range(len(files))
 
@@ -66,40 +71,52 @@ def index_files(
 
     def look_up(place: int, _: Chunks) -> Indexed | None:
         file, index = files[place], indexes[place]
-        offsets = _twice_if_remote(lambda: read_index(file, index), index) if index else None
-        return entries[place].load() if offsets is None else Indexed(offsets)
+        offsets = twice_if_remote(lambda: read_index(file, index), index) if index else None
+        return entries[place].load() if offsets is None else Indexed(offsets, {})
 
+    inflating = Inflating(files, [entry.name for entry in entries], container.suffix, roots)
+
+    def build(place: int, chunks: Chunks) -> Indexed | None:
+        entry, inflate = entries[place], partial(inflating.scan, place)
+        return twice_if_remote(lambda: entry.try_build(chunks, inflate, scan, observer()), entry.file)
+
+    joined, found = None, []
     if sum(size for _, _, size in known) < _WORTH_SHARING:
         found = in_parallel("Opening", look_up, places, 0, _OPENERS)
     else:
         with sharing.turn() as joined:  # Only the first rank reads the indexes.
-            if joined:
-                return _from_joined(joined, files, container)
-            found = in_parallel("Opening", look_up, places, 0, _OPENERS)
-            if None not in found:
-                return _shared(sharing, list(filter(None, found)), files, container)
-    indexed = _build_missing(found, entries, scan)
-    if sum(each.offsets.nbytes for each in indexed) < _WORTH_SHARING:
-        return _shards(indexed, files, container)
-    with sharing.turn() as joined:
-        return _from_joined(joined, files, container) if joined else _shared(sharing, indexed, files, container)
+            if not joined and None not in (found := in_parallel("Opening", look_up, places, 0, _OPENERS)):
+                joined = _join(sharing, list(filter(None, found)))
+    indexed = [] if joined else build_missing(found, files, build)
+    if sum(each.offsets.nbytes for each in indexed) >= _WORTH_SHARING:
+        with sharing.turn() as joined:
+            joined = joined or _join(sharing, indexed)
+    if not joined:
+        return _shards(indexed, files, container, inflating)
+    parts = np.split(joined.bounds, np.cumsum([length for length, _ in joined.notes[:-1]], dtype=np.int64))
+    indexed = [Indexed(offsets, notes) for offsets, (_, notes) in zip(parts, joined.notes, strict=True)]
+    shards = SharedShards(_shards(indexed, files, container, inflating))
+    shards.joined = joined
+    return shards
 
 
-def _build_missing(found: list[Indexed | None], entries: list[CacheEntry], scan: Scan | None) -> list[Indexed]:
-    def build(place: int, chunks: Chunks) -> Indexed | None:
-        return _twice_if_remote(lambda: entries[place].try_build(chunks, scan), entries[place].file)
-
+def build_missing(
+    found: list[_Result | None],
+    files: list[File],
+    build: Callable[[int, Chunks], _Result | None],
+    threads: int = _BUILDERS,
+) -> list[_Result]:
+    """Fill the gaps in what was `found` for each file. `build` gives None while another rank has locked that file."""
     while missing := [place for place, each in enumerate(found) if each is None]:
-        size = sum(entries[place].file.size for place in missing)
-        built = in_parallel("Indexing", build, missing, size, _BUILDERS, _BAR_DELAY)
+        built = in_parallel("Indexing", build, missing, sum(files[at].size for at in missing), threads, _BAR_DELAY)
         for place, each in zip(missing, built, strict=True):
             found[place] = each
-        if None in built:  # Another rank has locked that file, and will leave its index in the cache.
+        if any(each is None for each in built):
             time.sleep(POLL_SECONDS)
-    return list(filter(None, found))
+    return [each for each in found if each is not None]
 
 
-def _twice_if_remote(read: Callable[[], _Result], file: File) -> _Result:
+def twice_if_remote(read: Callable[[], _Result], file: File) -> _Result:
     """Damage that a second reading does not show came about in transit."""
     try:
         return read()
@@ -109,25 +126,15 @@ def _twice_if_remote(read: Callable[[], _Result], file: File) -> _Result:
     return read()
 
 
-def _shards(indexed: list[Indexed], files: list[File], container: Container) -> list[Shard]:
-    return [
-        Shard(file.uri, inflated.copy if inflated else file, offsets, container, inflated)
-        for file, (offsets, inflated) in zip(files, indexed, strict=True)
-    ]
-
-
-def _shared(sharing: Sharing, indexed: list[Indexed], files: list[File], container: Container) -> list[Shard]:
-    notes = [(len(offsets), inflated and (inflated.copy.uri, inflated.digest)) for offsets, inflated in indexed]
-    joined = sharing.make((each.offsets for each in indexed), notes)
-    return _from_joined(joined, files, container) if joined else _shards(indexed, files, container)
-
-
-def _from_joined(joined: JoinedIndex, files: list[File], container: Container) -> SharedShards:
-    parts = np.split(joined.bounds, np.cumsum([length for length, _ in joined.notes[:-1]], dtype=np.int64))
-    indexed = [
-        Indexed(offsets, copy and Inflated(file, File(copy[0], int(offsets[-1]), ""), copy[1]))
-        for file, offsets, (_, copy) in zip(files, parts, joined.notes, strict=True)
-    ]
-    shards = SharedShards(_shards(indexed, files, container))
-    shards.joined = joined
+def _shards(indexed: list[Indexed], files: list[File], container: Container, inflating: Inflating) -> list[Shard]:
+    compressed = {place: notes["inflated"] for place, (_, notes) in enumerate(indexed) if "inflated" in notes}
+    shards, placed = [], inflating.place(compressed)
+    for place, (file, (offsets, notes)) in enumerate(zip(files, indexed, strict=True)):
+        plain = placed.get(place, file)
+        readable, inflated = (plain.copy, plain) if isinstance(plain, Inflated) else (plain, None)
+        shards.append(Shard(file.uri, readable, offsets, container, inflated, notes.get("findings")))
     return shards
+
+
+def _join(sharing: Sharing, indexed: list[Indexed]) -> JoinedIndex | None:
+    return sharing.make((each.offsets for each in indexed), [(len(offsets), notes) for offsets, notes in indexed])

@@ -42,10 +42,9 @@ class WeightedReader(ChoosingReader):
     def stream(self, epoch: Epoch, places: I64, counts: I64 | None) -> I64:
         turns = places if counts is None else places + counts * self._length
         fractions = Draws.at(hash_of(epoch.seed, epoch.number, _DRAW_TAG), turns).uniform(0)
-        block = self.block
-        if epoch.lanes and block > 1:
+        if epoch.lanes and (block := self.block * epoch.lanes.run) > 1:
             # Each run of `block` places draws from one stretch of equal weight, whose records are fetched together.
-            first = replace(epoch, shuffle=True).stream(places, self._length, block) // block * block
+            first = replace(epoch, shuffle=True).stream(places, self._length, self.block) // block * block
             fractions = (first + fractions * np.minimum(block, self._length - first)) / self._length
         return self._at(fractions)
 

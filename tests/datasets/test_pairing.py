@@ -35,8 +35,8 @@ def test_a_file_that_is_named_is_never_skipped(pairs):
 
 
 def test_indexes_beside_the_data(pairs):
-    found = pairs("a a.idx b.tfrecord b.tfindex c.tfrecord-00000-of-00002 c.idx", "*")
-    assert found == [("a", "a.idx"), ("b.tfrecord", "b.tfindex"), ("c.tfrecord-00000-of-00002", None)]
+    found = pairs("a a.idx b.tfrecord b.tfindex c.tfrecord-00000-of-00001 c.idx", "*")
+    assert found == [("a", "a.idx"), ("b.tfrecord", "b.tfindex"), ("c.tfrecord-00000-of-00001", None)]
 
 
 @pytest.mark.parametrize("index_path", ["i", "i/*.idx", "i/{name}.idx", ["i/b.tfrecord.idx", "i/a.idx"]])

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.cache import indexes as index_cache
-from dali_torch.cache import lock
+from dali_torch.cache import lock, room
 from dali_torch.cache.root import cache_root, cache_roots
 from dali_torch.errors import DataError
 from dali_torch.formats import compression
@@ -157,12 +156,10 @@ def test_the_temporary_folder_takes_what_the_cache_cannot(plain, packed, monkeyp
     assert len(scans) == 2 and str(cache_roots()[1]) in caplog.text
 
 
-def test_only_compressed_files_need_somewhere_to_write(plain, packed, monkeypatch):
+def test_no_file_needs_somewhere_to_write(plain, packed, monkeypatch):
     monkeypatch.setenv("DALI_TORCH_CACHE", str(plain / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(plain / "temporary"))
-    assert payloads(plain) == PAYLOADS
-    with pytest.raises(DataError, match=r"packed: .*Set DALI_TORCH_CACHE"):
-        open_shards(packed)
+    assert payloads(plain) == payloads(packed) == PAYLOADS
 
 
 def test_a_temporary_folder_that_others_can_write_is_not_used(temporary):
@@ -230,11 +227,9 @@ def test_a_small_gzip_of_countless_empty_records_is_refused(tmp_path, monkeypatc
     assert not cached("inflated/*")
 
 
-def test_inflating_leaves_room_on_the_disk_and_nothing_behind(packed, monkeypatch):
-    monkeypatch.setattr(index_cache, "_CHECK_EVERY", 1)
-    monkeypatch.setattr(index_cache, "FREE_RESERVE", 2 * shutil.disk_usage(cache_root()).total)
-    with pytest.raises(DataError, match="nearly full"):
-        open_shards(packed)
+def test_inflating_leaves_room_on_the_disk_and_nothing_behind(packed, monkeypatch, caplog):
+    monkeypatch.setattr(room, "FREE_RESERVE", 2 * shutil.disk_usage(cache_root()).total)
+    assert payloads(packed) == PAYLOADS and "nearly full" in caplog.text
     assert not os.listdir(cache_root() / "inflated")
 
 

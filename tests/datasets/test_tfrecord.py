@@ -110,10 +110,12 @@ def test_a_missing_key_lists_those_present(tmp_path):
 )
 def test_a_mistyped_variable_length_key_is_noticed_at_once(tmp_path, feature, advice):
     record = sequence_example({"boxes": [1.0]}, steps=[1])
-    with pytest.raises(dt.DataError, match=f"no record has.*{advice}"):
-        dt.TFRecordDataset(write_records(tmp_path / "few", [record] * 1000), features=feature)
+    few, many = write_records(tmp_path / "few", [record] * 1000), write_records(tmp_path / "many", [record] * 1100)
+    for path, index in ((few, write_index(few)), (many, None)):
+        with pytest.raises(dt.DataError, match=f"no record has.*{advice}"):
+            dt.TFRecordDataset(path, index, feature)
     with pytest.warns(UserWarning, match=f"records sampled.*{advice}"):
-        dt.TFRecordDataset(write_records(tmp_path / "many", [record] * 1100), features=feature)
+        dt.TFRecordDataset(many, write_index(many), feature)
 
 
 def test_a_rare_variable_length_key_is_no_mistake(tmp_path):

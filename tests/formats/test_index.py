@@ -69,12 +69,12 @@ def test_an_index_must_tile_its_file(text, message):
 
 
 def test_the_cached_form_notices_any_change():
-    data = pack_index(np.array(BOUNDS), 77, b"key")
-    assert data.startswith(b"DTINDEX2") and data[16:] == np.array([77, *BOUNDS], "<i8").tobytes()
-    bounds, digest = unpack_index(data, b"key")
-    assert (bounds.tolist(), digest) == (BOUNDS, 77)
+    data = pack_index(np.array(BOUNDS), {"a": 77}, b"key")
+    assert data.startswith(b"DTINDEX3") and data[24:] == b'{"a":77}' + np.array(BOUNDS, "<i8").tobytes()
+    bounds, notes = unpack_index(data, b"key")
+    assert (bounds.tolist(), notes) == (BOUNDS, {"a": 77})
     assert unpack_index(data, b"other") is None
-    assert unpack_index(b"DTINDEX1" + data[8:], b"key") is None
+    assert unpack_index(b"DTINDEX2" + data[8:], b"key") is None
     for at in range(len(data)):
         assert unpack_index(data[:at], b"key") is None
         assert unpack_index(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], b"key") is None

@@ -14,7 +14,7 @@ from tests.records import example, pack, sequence_example, write_records
 
 
 def batch_of(features, payloads):
-    flat, structure = flatten(resolve(features, lambda: payloads))
+    flat, structure = flatten(resolve(features, lambda: survey(payloads)))
     return structure.rebuild(Parser(flat).parse(*pack(payloads)))
 
 
@@ -60,7 +60,7 @@ def test_descriptions_give_what_the_tfrecord_package_gives(tmp_path, description
 
 
 def test_descriptions_mix_with_features_and_sample_once():
-    samples = [[example(a=[1, 2], b=1), example(a=3, b=1)]]
+    samples = [survey([example(a=[1, 2], b=1), example(a=3, b=1)])]
     features = resolve(({"a": "int", "b": "int", "c": Int64("b")}, [Record()]), samples.pop)
     assert features == ({"a": Int64("a", (None,)), "b": Int64("b", (1,)), "c": Int64("b")}, [Record()])
     assert resolve(features, samples.pop) == features

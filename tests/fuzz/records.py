@@ -113,9 +113,9 @@ def cached_index(count, seed):
         bounds = rng.choice(samples)
         if forged := rng.random() < 0.5:  # Wrong numbers under a right checksum.
             body = mutate(rng, bounds.tobytes())
-            data = pack_index(np.frombuffer(body, np.int64, len(body) // 8), 0, b"key")
+            data = pack_index(np.frombuffer(body, np.int64, len(body) // 8), {}, b"key")
         else:
-            data = mutate(rng, pack_index(bounds, 0, b"key"))
+            data = mutate(rng, pack_index(bounds, {}, b"key"))
         found, _ = unpack_index(data, b"key") or (None, 0)
         if found is not None:
             assert forged or found.tolist() == bounds.tolist(), data

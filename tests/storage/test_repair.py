@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.cache import indexes
+from dali_torch.cache import indexes, inflated
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.cache.root import cache_root
 from dali_torch.errors import BadRow, DataError
@@ -44,8 +44,8 @@ def packed(tmp_path):
 
 @pytest.fixture
 def inflations(monkeypatch):
-    names, inflate = [], indexes.inflate
-    monkeypatch.setattr(indexes, "inflate", lambda chunks, name: names.append(name) or inflate(chunks, name))
+    names, inflate = [], inflated.inflate
+    monkeypatch.setattr(inflated, "inflate", lambda *given: names.append(given[1]) or inflate(*given))
     return names
 
 

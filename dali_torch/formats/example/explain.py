@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection
+from dataclasses import replace
 
 from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Keyed, Raw, ValueList, value_count
 from dali_torch.formats.contents import Contents, Malformed, Stored, read_contents
@@ -49,7 +50,8 @@ def list_keys(wanted: str, present: Collection[str]) -> str:
 
 def _if_missing(feature: Keyed) -> str:
     if isinstance(feature, ValueList) and not isinstance(feature, Blob):
-        return "If some records lack it, give it a default= or shape=(None,)."
+        ragged = replace(feature, shape=(None, *feature.shape[1:]), default=None)
+        return f"If some records lack it, write {ragged}, or give it a default=."
     return "Every record must have it."
 
 

@@ -1,26 +1,32 @@
-"""Features from a sample of records, for users who name none, or only keys and kinds."""
+"""Features from what the records hold, for users who name none, or only keys and kinds."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dali_torch.batch.features import Bytes, Feature, Float32, Int64, Record, Shape, ValueList
 from dali_torch.errors import DataError
-from dali_torch.formats.contents import Malformed, Stored, read_contents
+from dali_torch.formats.contents import Malformed, read_contents
+from dali_torch.formats.example.census import Census, Counts, Tally, merged
 from dali_torch.formats.example.explain import list_keys
 
 _DESCRIPTIONS: dict[str, type[ValueList]] = {"byte": Bytes, "float": Float32, "int": Int64}
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0", re.DOTALL)
+_NO_NAME = re.compile("[\0-\x08\n\x0e-\x1f\udc80-\udcff]")  # Control characters, and bytes that are not UTF-8.
+_LOOKS = 32  # Records in which to look for pictures.
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What the sample holds under one key. For a feature list, lengths are those of its steps."""
+    """What the records hold under one key. For a feature list, lengths are those of its steps."""
 
     key: str
     sequence: bool
@@ -42,13 +48,14 @@ class Summary:
 
 @dataclass(frozen=True)
 class Survey:
-    """The summaries of a sample, in the order of their keys. There are none if most records are not Examples."""
+    """Summaries of some records, in the order of their keys. There are none if most records are not Examples."""
 
     records: int
     summaries: tuple[Summary, ...]
+    whole: bool = False  # Whether those are all the records, and all their keys.
 
     def features(self) -> dict[str, Feature]:
-        """Features that read all of the sample. The dict's `repr` can be pasted as `features=`."""
+        """Features that read all those records. The dict's `repr` can be pasted as `features=`."""
         features: dict[str, Feature] = {}
         for summary in self.summaries:
             # A key may name both a context feature and a list.
@@ -56,48 +63,50 @@ class Survey:
         return features or {"record": Record()}
 
 
-def survey(payloads: Iterable[bytes]) -> Survey:
+def survey(payloads: Sequence[bytes], whole: bool = False) -> Survey:
     """Summarise a sample. A malformed record is passed over here, and reported when it is read."""
-    found: dict[tuple[str, bool], list[list[Stored]]] = defaultdict(list)
-    records = others = 0
-    for payload in payloads:
-        records += 1
-        try:
+    census, sizes = Census(), np.array(list(map(len, payloads)), np.int64)
+    census.count(np.frombuffer(b"".join([*payloads, bytes(8)]), np.uint8), sizes.cumsum() - sizes, sizes)
+    return summarise([census.findings()], whole, pictures_in(payloads))
+
+
+def summarise(censuses: Iterable[Counts], whole: bool, pictures: Iterable[tuple[str, bool]] = ()) -> Survey:
+    counts = merged(censuses)
+    unnamed = max((tally.held for key, _, tally in counts.tallies if _NO_NAME.search(key)), default=0)
+    if 2 * (counts.malformed + max(counts.odd, unnamed)) > counts.records:
+        return Survey(counts.records, (), whole)
+    parsed = counts.records - counts.malformed
+    summaries = (_summary(*each, parsed, each[:2] in pictures) for each in counts.tallies)
+    return Survey(counts.records, tuple(summaries), whole and counts.complete)
+
+
+def _summary(key: str, sequence: bool, tally: Tally, records: int, pictures: bool) -> Summary:
+    uses: dict[type[ValueList], int] = {Bytes: tally.strings, Float32: tally.floats, Int64: tally.integers}
+    kinds = tuple(sorted(filter(uses.get, uses), key=lambda kind: -uses[kind]))
+    lengths = (tally.fewest, tally.most) if kinds else (0, 0)
+    return Summary(key, sequence, kinds, lengths, 1 - tally.whole / records, pictures)
+
+
+def pictures_in(payloads: Sequence[bytes]) -> set[tuple[str, bool]]:
+    """The keys, and whether each is a feature list's, under which most strings begin as pictures do."""
+    votes: Counter[tuple[str, bool]] = Counter()
+    for payload in payloads[:: len(payloads) // _LOOKS + 1]:
+        with suppress(Malformed):
             contents = read_contents(payload)
-        except Malformed:
-            others += 1
-            continue
-        for key, stored in contents.features.items():
-            found[key, False].append([stored])
-        for key, steps in contents.lists.items():
-            found[key, True].append(steps)
-    if 2 * others > records:
-        return Survey(records, ())
-    return Survey(records, tuple(_summarise(*name, found[name], records - others) for name in sorted(found)))
+            named = [((key, False), stored) for key, stored in contents.features.items()]
+            named += [((key, True), stored) for key, steps in contents.lists.items() for stored in steps]
+            for name, stored in named:
+                votes[name] += 1 if _PICTURE.match(stored.head) else -bool(stored.head)
+    return set(+votes)
 
 
-def _summarise(key: str, sequence: bool, rows: list[list[Stored]], records: int) -> Summary:
-    values = [stored for row in rows for stored in row if stored.kind]
-    kinds = Counter(stored.kind for stored in values if stored.kind)
-    counts = [stored.count for stored in values] or [0]
-    heads = [stored.head for stored in values if stored.head]
-    return Summary(
-        key,
-        sequence,
-        kinds=tuple(kind for kind, _ in kinds.most_common()),
-        lengths=(min(counts), max(counts)),
-        missing=1 - sum(all(stored.kind for stored in row) for row in rows) / records,
-        pictures=2 * sum(bool(_PICTURE.match(head)) for head in heads) > len(heads),
-    )
-
-
-def resolve(features: Any, sample: Callable[[], Iterable[bytes]]) -> Any:
-    """`features` with nothing left to infer, for `features.flatten`. `sample` is called at most once, if needed.
+def resolve(features: Any, look: Callable[[], Survey]) -> Any:
+    """`features` with nothing left to infer, for `features.flatten`. `look` is called at most once, if needed.
 
     None gives every feature. The `tfrecord` package's forms, a list of keys or "byte", "float" and "int" as a dict's
     values, give that package's shapes: one number is `[B, 1]`. Where it could not batch rows, ours are ragged.
     """
-    surveyed = functools.cache(lambda: survey(sample()))
+    surveyed = functools.cache(look)
 
     def walk(tree: Any) -> Any:
         if isinstance(tree, list) and tree and all(isinstance(key, str) for key in tree):
@@ -120,7 +129,8 @@ def _described(key: str, description: str | None, sample: Survey) -> ValueList:
     summary = next((summary for summary in sample.summaries if summary.key == key), None)
     if summary is None and sample.records:
         keys = list_keys(key, {summary.key for summary in sample.summaries})
-        raise DataError(f"none of the {sample.records} records sampled has the feature {key!r}. {keys}")
+        none = "no record" if sample.whole else f"none of the {sample.records} records sampled"
+        raise DataError(f"{none} has the feature {key!r}. {keys}")
     seen = summary.feature if summary else Bytes(key)
     kind = _DESCRIPTIONS[description] if description else type(seen)
     return kind(key, seen.shape or (() if kind is Bytes else (1,)), sequence=seen.sequence)

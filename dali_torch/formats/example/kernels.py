@@ -22,7 +22,7 @@ KEY, VALUE = 0x0A, 0x12
 STEP = 0x0A
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 0x0A, 0x12, 0x1A
 _CHUNK, _ONE_FLOAT, _ONE_INT = 0x0A, 0x0D, 0x08
-_NO_KIND, _MALFORMED = 0, -1
+NO_KIND, MALFORMED = 0, -1
 
 # A plan has one row a column. WIDTH is the bytes that a value takes in the output: 8 for an int, 4 for a float, 16 for
 # a string's span and 1 for its bytes. COUNT is the values in a record, or what their number must be a multiple of.
@@ -98,7 +98,7 @@ def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
 # Left unset, forceinline would be inherited from the caller, and this would be copied into every hot loop.
 @njit(forceinline=False, error_model="numpy", **HELPER_OPTIONS)
 def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
-    """`_field` for every wire type, kept out of line. A group is skipped whole."""
+    """`field` for every wire type, kept out of line. A group is skipped whole."""
     groups = 0
     while at < end:
         word, start = _varint(buffer, at, end)
@@ -122,12 +122,12 @@ def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
             break
         if groups == 0:
             return tag, start, at
-    return _MALFORMED, end, end
+    return MALFORMED, end, end
 
 
 @inline
-def _field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
-    """The tag and the span of the contents of the field at `at < end`. A bad one is `_MALFORMED` and stops at `end`."""
+def field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
+    """The tag and the span of the contents of the field at `at < end`. A bad one is `MALFORMED` and stops at `end`."""
     if at + 2 <= end:
         tag, size = np.int64(buffer[np.uint64(at)]), np.int64(buffer[np.uint64(at + 1)])
         if tag & 0x87 == 2 and tag > 7:
@@ -147,14 +147,19 @@ def _key_word(buffer: U8, at: int, end: int) -> Any:
 
 
 @inline
-def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words: U64) -> Any:
-    """The number of the key in this span, or -1."""
-    mixed = label = np.uint64((stop - start) << 8 | section)
-    at = start
+def key_hash(buffer: U8, at: int, stop: int, section: int) -> Any:
+    mixed = np.uint64((stop - at) << 8 | section)
     while at < stop:
         mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
         at += 8
-    slot = mixed >> 64 - trailing_zeros(len(slots))
+    return mixed
+
+
+@inline
+def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words: U64) -> Any:
+    """The number of the key in this span, or -1."""
+    label = np.uint64((stop - start) << 8 | section)
+    slot = key_hash(buffer, start, stop, section) >> 64 - trailing_zeros(len(slots))
     while slots[slot] >= 0:
         entry = np.uint64(slots[slot])
         known = entry + _ONE
@@ -175,24 +180,24 @@ def _locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, 
     for number in range(spans.shape[1]):
         spans[row, number, 0] = spans[row, number, 1] = 0
     while at < end:
-        section, entry_at, at = _field(buffer, at, end)
-        if section == _MALFORMED:
+        section, entry_at, at = field(buffer, at, end)
+        if section == MALFORMED:
             return False
         while entry_at < at and (section == CONTEXT or (lists and section == LISTS)):
-            tag, part_at, entry_at = _field(buffer, entry_at, at)
-            if tag == _MALFORMED:
+            tag, part_at, entry_at = field(buffer, entry_at, at)
+            if tag == MALFORMED:
                 return False
             if tag != ENTRY:
                 continue
             key_start = key_stop = 0
             value_at = entry_at
             while part_at < entry_at:
-                tag, start, stop = _field(buffer, part_at, entry_at)
+                tag, start, stop = field(buffer, part_at, entry_at)
                 if tag == KEY:
                     key_start, key_stop = start, stop
                 elif tag == VALUE:
                     value_at = min(value_at, part_at)
-                elif tag == _MALFORMED:
+                elif tag == MALFORMED:
                     return False
                 part_at = stop
             number = _find_key(buffer, key_start, key_stop, section, slots, words)
@@ -203,12 +208,12 @@ def _locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, 
 
 
 @inline
-def _read_list(buffer: U8, at: int, end: int, width: int, offset: Any, out: U8, to: int, limit: int) -> Any:
+def read_list(buffer: U8, at: int, end: int, width: int, offset: Any, out: U8, to: int, limit: int) -> Any:
     """Write a list's values from `out[to]`, as far as `limit`. Returns where all of them would end, or -1."""
     while at < end:
-        tag, start, at = _field(buffer, at, end)
+        tag, start, at = field(buffer, at, end)
         size = at - start
-        if tag == _MALFORMED:
+        if tag == MALFORMED:
             return -1
         if width == 8:
             if tag != _CHUNK and tag != _ONE_INT:
@@ -243,17 +248,17 @@ def _read_feature(
     buffer: U8, at: int, end: int, wrapper: int, kind: int, width: int, offset: Any, out: U8, first: int, limit: int
 ) -> tuple[int, int]:
     """Merge the Features under the tag `wrapper`, as protobuf does. Returns the kind found and the output's size."""
-    found, to = _NO_KIND, first
+    found, to = NO_KIND, first
     while at < end:
-        tag, list_at, at = _field(buffer, at, end)
+        tag, list_at, at = field(buffer, at, end)
         while tag == wrapper and list_at < at:
-            stored, start, list_at = _field(buffer, list_at, at)
+            stored, start, list_at = field(buffer, list_at, at)
             if stored == kind:
-                found, to = kind, _read_list(buffer, start, list_at, width, offset, out, to, limit)
+                found, to = kind, read_list(buffer, start, list_at, width, offset, out, to, limit)
                 if to < 0:
-                    return _MALFORMED, 0
-            elif stored == _MALFORMED:
-                return _MALFORMED, 0
+                    return MALFORMED, 0
+            elif stored == MALFORMED:
+                return MALFORMED, 0
             elif stored in (BYTES_LIST, FLOAT_LIST, INT64_LIST):  # A later kind replaces an earlier one.
                 found, to = stored, first
     return found, to - first
@@ -299,7 +304,7 @@ def decode(
             for row in range(first, last):
                 at, end = spans[np.uint64(row & wrap), key, 0], spans[np.uint64(row & wrap), key, 1]
                 found, size = _read_feature(buffer, at, end, wrapper, kind, width, offset, out, to, limit)
-                if found != kind and found != _NO_KIND:
+                if found != kind and found != NO_KIND:
                     return row, column
                 if action == MEASURE:
                     if size % expected:
@@ -325,10 +330,10 @@ def list_steps(buffer: U8, spans: I64, key: int, required: bool, offsets: I64, s
         if required and end == 0:
             return row
         while at < end:
-            tag, step_at, at = _field(buffer, at, end)
+            tag, step_at, at = field(buffer, at, end)
             while tag == VALUE and step_at < at:
-                inner, _, stop = _field(buffer, step_at, at)
-                if inner == _MALFORMED:
+                inner, _, stop = field(buffer, step_at, at)
+                if inner == MALFORMED:
                     return row
                 if inner == STEP:
                     if count < len(steps):

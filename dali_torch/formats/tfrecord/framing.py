@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.compression import begins_compressed, too_many_records
 from dali_torch.formats.container import SNIFF_SIZE
 from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
-from dali_torch.native.jit import I64, U8, inline, kernel, load_le32, load_le64
+from dali_torch.native.jit import I64, U8, Mask, inline, kernel, load_le32, load_le64
 
 HEADER = 12
 FRAMING = 16
@@ -80,6 +80,16 @@ def verify(buffer: U8, starts: I64, sizes: I64) -> None:
 
 
 @kernel
+def sound(buffer: U8, starts: I64, sizes: I64) -> Mask:
+    """Which of the records that `WholeRecords` gave have the right checksum."""
+    right = np.empty(len(starts), np.bool_)
+    for row in range(len(starts)):
+        end = starts[row] + sizes[row] - 4
+        right[row] = masked_crc(buffer, starts[row] + HEADER, end) == load_le32(buffer, end)
+    return right
+
+
+@kernel
 def _follow_headers(data: U8, ends: I64) -> tuple[int, int]:
     """Note where each record ends whose header lies in `data`. Returns their count and any fault."""
     at = count = 0
@@ -133,6 +143,43 @@ def scan(chunks: Iterable[bytes], name: str, most: int | None = None) -> I64:
         cause = f"the file ends in the middle of this record, so it was cut short. {_COPY_AGAIN}"
         raise DataError(cause, name, records - (boundary > seen))
     return np.concatenate(found)
+
+
+class WholeRecords:
+    """Finds whole records in the chunks of a plain stream. It stops at a bad header, which `scan` reports."""
+
+    def __init__(self) -> None:
+        self._head, self._stopped = b"", False  # A header that a chunk's end has split.
+        self._record: U8 | None = None  # One that a chunk's end has split, of which `_filled` bytes have come.
+        self._filled = self._position = 0
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[U8, I64, I64, int]]:
+        """Read-only buffers, the starts and sizes of framed records in each, and its position in the stream."""
+        data, self._head = np.frombuffer(memoryview(self._head + chunk).toreadonly(), np.uint8), b""
+        if (record := self._record) is not None:
+            part = data[: len(record) - self._filled]
+            record[self._filled :][: len(part)] = part
+            self._filled, data = self._filled + len(part), data[len(part) :]
+            if self._filled < len(record):
+                return
+            self._record, record.flags.writeable = None, False
+            yield self._whole(record, np.array([0, len(record)]))
+        if self._stopped:
+            return
+        ends, fault = _record_ends(data.data)
+        bounds, self._stopped = np.concatenate([[0], ends[ends <= len(data)]]), bool(fault)
+        if len(bounds) > 1:
+            yield self._whole(data, bounds)
+        rest = data[bounds[-1] :]
+        if len(bounds) <= len(ends):
+            self._record, self._filled = np.empty(ends[-1] - bounds[-1], np.uint8), len(rest)
+            self._record[: len(rest)] = rest
+        elif not fault:
+            self._head = rest.tobytes()
+
+    def _whole(self, buffer: U8, bounds: I64) -> tuple[U8, I64, I64, int]:
+        position, self._position = self._position, self._position + int(bounds[-1])
+        return buffer, bounds[:-1], np.diff(bounds), position
 
 
 def is_compressed(head: bytes, name: str) -> bool:

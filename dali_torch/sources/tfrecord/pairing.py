@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from dali_torch.errors import DataError
@@ -15,9 +16,11 @@ from dali_torch.storage.paths import Finder, Paths, to_uri, to_uris
 
 _INDEX_SUFFIXES = (".idx", ".tfindex", ".index")
 _BESIDE_SUFFIXES = (".idx", ".tfindex")
+_NUMBERED = re.compile(r"(.*\D)(\d+)([-_]of[-_](\d+)[^/]*)")
+_MOST_SHARDS = 10**6  # A larger number is no count of shards.
 _SIDE_FILE = re.compile(
     r"(readme|license|licence|notice|\w+sums|_success|_started_\d+|_committed_\d+|thumbs\.db|desktop\.ini)"
-    r"|.*(\.(json|ya?ml|pbtxt|txt|csv|md|rst|py|sh|log|lock|crc|md5|sha1|sha256)|_\$folder\$)",
+    r"|.*(\.(json|ya?ml|pbtxt|txt|csv|md|rst|py|sh|log|lock|crc|md5|sha1|sha256)|_\$folder\$|[:\uf03a]Zone\.Identifier)",
     re.IGNORECASE,
 )
 
@@ -39,14 +42,51 @@ def _entry_files(finder: Finder, uri: str, split: str | None) -> list[File]:
         matched.add(name)
         return is_data(name)
 
-    files = finder.find(uri, keep) if split is None else []
+    files = _find(finder, uri, keep) if split is None else []
     if split is not None or tfds.INFO in matched:
         chosen = tfds.split_files(finder, uri, split)
         if chosen is not None:
             return chosen
         if split is not None:
             raise NotFound(f"split= needs a TFDS folder, which holds {tfds.INFO}. Check the path.", uri)
+    _check_shards(files, uri if matched else "")
     return files
+
+
+def _find(finder: Finder, uri: str, keep: Callable[[str], bool]) -> list[File]:
+    """A folder with no records of its own stands for its partitions, such as Spark's and Hive's `day=1/hour=2`."""
+    try:
+        return finder.find(uri, keep)
+    except NotFound as missing:
+        try:
+            below = finder.find(f"{uri.removesuffix('/')}/*=*/**", is_data)
+        except DataError:
+            raise missing from None
+        depth = len(uri.removesuffix("/").split("/"))
+        if files := [file for file in below if all("=" in part for part in file.uri.split("/")[depth:-1])]:
+            return files
+        raise
+
+
+def _check_shards(files: list[File], pattern: str) -> None:
+    """Raises if a numbered shard is missing that the folder or glob would have matched."""
+    sets: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
+    for match in filter(None, (_NUMBERED.fullmatch(file.uri) for file in files if pattern)):
+        sets[match[1], len(match[2]), match[3], int(match[4])].add(int(match[2]))
+    wanted = pattern.rpartition("/")[2]
+    for (before, digits, after, count), numbers in sets.items():
+        first = int(count in numbers and 0 not in numbers)  # Some tools count from 1.
+        if max(numbers) > count or len(numbers) >= count or count > _MOST_SHARDS:
+            continue
+        in_folder = before.startswith(f"{pattern.removesuffix('/')}/")
+        for number in sorted(set(range(first, first + count)) - numbers):
+            uri = f"{before}{number:0{digits}d}{after}"
+            if in_folder or fnmatch.fnmatchcase(uri.rpartition("/")[2], wanted):
+                raise NotFound(
+                    f"this shard is missing: {pattern} finds {len(numbers)} of {count}. Finish the copy, or to read"
+                    " only some shards, pass a list of their paths.",
+                    uri,
+                )
 
 
 def index_finder(finder: Finder, files: list[File], index_path: Paths | None) -> Callable[[int], File | None]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from dali_torch.cache import indexes as index_cache
 from dali_torch.errors import DataError
+from dali_torch.formats.example.census import Census
 from dali_torch.formats.tfrecord import framing as tfrecord
 from dali_torch.formats.tfrecord.index import REMAKE, parse_index, read_index
 from dali_torch.native.jit import I64
@@ -21,10 +22,10 @@ def open_shards(path: Paths, index_path: Paths | None = None, split: str | None 
     finder = Finder()
     files = find_data(finder, path, split)
     index_of = index_finder(finder, files, index_path)
-    return index_files(files, tfrecord.TFRecord(), index_of, _stored_offsets)
+    return index_files(files, tfrecord.TFRecord(), index_of, stored_offsets, observer=Census)
 
 
-def _stored_offsets(file: File, index: File) -> I64 | None:
+def stored_offsets(file: File, index: File) -> I64 | None:
     try:
         return _checked_offsets(file, index)
     except DataError:
