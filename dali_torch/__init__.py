@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from dali_torch.datasets.webdataset import WebDataset as WebDataset
     from dali_torch.datasets.weighted import Weighted as Weighted
     from dali_torch.errors import DataError as DataError
-    from dali_torch.images.lazy import open_image as open_image
+    from dali_torch.images.opening import open_image as open_image
     from dali_torch.integrations.dali import DALIClassificationIterator as DALIClassificationIterator
     from dali_torch.integrations.dali import DALIGenericIterator as DALIGenericIterator
     from dali_torch.integrations.dali import LastBatchPolicy as LastBatchPolicy
@@ -61,7 +61,7 @@ _MODULES = {
     "datasets.rlds": ("RLDS",),
     "datasets.tfds": ("TFDS",),
     "datasets.webdataset": ("WebDataset",),
-    "images.lazy": ("open_image",),
+    "images.opening": ("open_image",),
     "errors": ("DataError",),
     "batch.deferred": ("Pictures",),
     "batch.features": ("Bytes", "Float32", "Image", "Int64", "Ragged", "Raw", "Record"),

@@ -48,3 +48,7 @@ class BadRow(RowError):
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
         self.cause = cause
+
+
+class CannotDecode(RuntimeError):
+    """The device cannot decode pictures, or not to the host's pixels."""

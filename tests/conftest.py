@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+
 pytest_plugins = ["tests.s3", "tests.gpu"]
 
 settings.register_profile(

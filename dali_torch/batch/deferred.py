@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dali_torch.batch.columns import Items, map_columns
-from dali_torch.batch.op import Op, run
+from dali_torch.batch.op import Op, run, upload
 from dali_torch.native.jit import I64, U8, U64
 from dali_torch.order.draws import Draws
 
@@ -40,7 +41,7 @@ class Target:
     @property
     def decodes(self) -> bool:
         """Whether the device is to decode JPEGs. The host gives the same pixels."""
-        return self.decode == "device" and self.device.type == "cuda"
+        return self.decode != "host" and self.device.type == "cuda"
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +115,13 @@ class Program:
     ops: tuple[Op, ...]
     source: Unpack | None = None  # If the column is not yet pictures. `Transfer` runs it.
 
-    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+    def steps(self, draws: Draws) -> Iterator[tuple[Op, Draws]]:
         # Counted from the end, an op has the same draws whether or not the decoder took on the ones before it.
-        for tag, op in zip(range(len(self.ops), 0, -1), self.ops, strict=True):
-            images = run(op, images, draws.child(tag))
+        return ((op, draws.child(len(self.ops) - place)) for place, op in enumerate(self.ops))
+
+    def __call__(self, images: Tensor, draws: Draws) -> Tensor:
+        for op, own in self.steps(draws):
+            images = run(op, images, own)
         return images
 
 
@@ -127,6 +131,23 @@ class Unfinished(NamedTuple):
     column: Any
     keys: U64
     program: Program
+    own_ops: Items | None = None  # Each row's, in place of the program's, in a `Mix` of different transforms.
+
+    def finish(self, images: Tensor) -> Tensor:
+        """Run the ops on the pictures that `column` stands for."""
+        if self.own_ops is None:
+            return self.program(images, Draws(self.keys))
+        numbers: dict[tuple[Op, ...], int] = {}
+        # Hashing ops takes a while, and the rows of one task share theirs.
+        by_id = {id(ops): ops for ops in self.own_ops}
+        number_of = {key: numbers.setdefault(ops, len(numbers)) for key, ops in by_id.items()}
+        groups = np.array([number_of[id(ops)] for ops in self.own_ops])
+        parts = [np.flatnonzero(groups == number) for number in numbers.values()]
+        done = [
+            Program(ops)(images.index_select(0, upload(rows, images.device)), Draws(self.keys[rows]))
+            for ops, rows in zip(numbers, parts, strict=True)
+        ]
+        return torch.cat(done).index_select(0, upload(np.concatenate(parts).argsort(), images.device))
 
 
 def run_deferred(batch: Any, target: Target) -> Any:
@@ -134,7 +155,7 @@ def run_deferred(batch: Any, target: Target) -> Any:
 
     def finished(leaf: Any) -> Any:
         if isinstance(leaf, Unfinished):
-            images = leaf.program(leaf.column, Draws(leaf.keys))
+            images = leaf.finish(leaf.column)
             last = target.channels_last and images.ndim == 4
             return images.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
         return list(leaf) if isinstance(leaf, Items) else leaf

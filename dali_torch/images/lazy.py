@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import io
-import os
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
-from PIL.JpegImagePlugin import JpegImageFile
 
-from dali_torch.images.decode import Region
+from dali_torch.images.decode import Region, packed
 from dali_torch.images.render import interleave, render
 from dali_torch.images.tiles import Tiles
 from dali_torch.images.window import (
@@ -51,7 +48,7 @@ class _Decoded:
         return self.pixels
 
 
-def _whole(height: int, width: int) -> Axes:
+def whole_axes(height: int, width: int) -> Axes:
     return [[0, size, size, 0, size, 0, size, 0, 0, 0, 0] for size in (height, width)]
 
 
@@ -79,17 +76,27 @@ class LazyImage(Plain):
     @staticmethod
     def of_file(data: U8, mode: str, window: I64 | None = None, fill: int = 0) -> LazyImage | None:
         """None unless `data`, which must not change, is a JPEG that we can give in this mode."""
-        tiles = Tiles.of(data) if mode in ("RGB", "L") else None
-        if tiles is None or tiles.components > len(mode):
+        return LazyImage.of_tiles(Tiles.of(data, len(mode)) if mode in ("RGB", "L") else None, mode, window, fill)
+
+    @staticmethod
+    def of_tiles(tiles: Tiles | None, mode: str, window: I64 | None = None, fill: int = 0) -> LazyImage | None:
+        if tiles is None:
             return None
-        axes = _whole(tiles.height, tiles.width) if window is None else window.tolist()
+        axes = whole_axes(tiles.height, tiles.width) if window is None else window.tolist()
         return LazyImage(tiles, mode, axes, fill, tiles)
+
+    @staticmethod
+    def of_image(image: Plain) -> LazyImage:
+        """Any RGB or L image as a window."""
+        if isinstance(image, LazyImage):
+            return image
+        return LazyImage.of_pixels(packed(image)[0], image.height, image.width, image.mode)
 
     @staticmethod
     def of_pixels(pixels: U8, height: int, width: int, mode: str) -> LazyImage:
         """`pixels` is flat and writable, with a byte for each channel or four for each pixel. It must not change."""
         layout = np.array((0, 0, height, width, len(pixels) // (height * width)))
-        return LazyImage(_Decoded((pixels, layout)), mode, _whole(height, width))
+        return LazyImage(_Decoded((pixels, layout)), mode, whole_axes(height, width))
 
     @property
     def window(self) -> I64:
@@ -98,14 +105,14 @@ class LazyImage(Plain):
     def pixels(self) -> U32:
         """Its packed pixels, which it keeps in place of its source. They must not be changed."""
         (width, height), source = self.size, self.source
-        if isinstance(source, _Decoded) and self.axes == _whole(height, width):
+        if isinstance(source, _Decoded) and self.axes == whole_axes(height, width):
             data, layout = source.pixels
             if layout.tolist() == [0, 0, height, width, 4]:
                 return data[: 4 * height * width].view(np.uint32)
         window = self.window
         pixels = render(*source.region(source_boxes(window[None])[0]), window, self.fill)
         decoded = _Decoded((pixels.view(np.uint8), np.array((0, 0, height, width, 4))))
-        vars(self).update(source=decoded, axes=_whole(height, width))
+        vars(self).update(source=decoded, axes=whole_axes(height, width))
         return pixels
 
     def _derived(self, axes: Axes, mode: str | None = None) -> LazyImage:
@@ -160,13 +167,16 @@ class LazyImage(Plain):
         order_as_pillow(*axes)
         return self._derived(axes)
 
+    def array(self) -> U8:
+        """What `numpy.array` gives, with one copy fewer."""
+        array = np.empty(self.size[::-1] if self.mode == "L" else (*self.size[::-1], 3), np.uint8)
+        interleave(self.pixels(), len(self.mode), array.reshape(-1))
+        return array
+
     @property
     def __array_interface__(self) -> dict[str, Any]:  # type: ignore[override]
-        channels, shape = len(self.mode), self.size[::-1]
-        data = np.empty(channels * shape[0] * shape[1], np.uint8)
-        interleave(self.pixels(), channels, data)
-        shape = shape if channels == 1 else (*shape, 3)
-        return {"version": 3, "data": data.data.toreadonly(), "shape": shape, "typestr": "|u1"}
+        array = self.array()
+        return {"version": 3, "data": array.reshape(-1).data.toreadonly(), "shape": array.shape, "typestr": "|u1"}
 
     def plain(self) -> Plain:
         """Turn into Pillow's own class."""
@@ -217,89 +227,3 @@ def _copied(info: dict[Any, Any]) -> dict[Any, Any]:
     carrier = PIL.Image.new("L", (0, 0))
     carrier.info = info
     return carrier.copy().info
-
-
-class _LazyJpeg(JpegImageFile):
-    """Pillow's opened file, whose conversions, crops and resizes are lazy until it is drafted or loaded."""
-
-    _lazy: LazyImage
-    _used = False  # Pillow's own would have been loaded by now.
-
-    def _picture(self) -> Plain:
-        self._used, self._lazy.info = True, self.info
-        return self._lazy.copy()
-
-    def _plain(self) -> JpegImageFile:
-        lazy = vars(self).pop("_lazy")
-        self.__class__ = JpegImageFile  # type: ignore[assignment]
-        if vars(self).pop("_used", False):
-            self.im, self.tile, self.readonly, self.fp = lazy.plain().im, [], 0, None
-        return self
-
-    def convert(self, *args: Any, **kwargs: Any) -> Plain:
-        return self._picture().convert(*args, **kwargs)
-
-    def crop(self, box: Any = None) -> Plain:
-        return self._picture().crop(box)
-
-    def resize(self, *args: Any, **kwargs: Any) -> Plain:
-        return self._picture().resize(*args, **kwargs)
-
-    def transpose(self, method: Any) -> Plain:
-        return self._picture().transpose(method)
-
-    def load(self) -> Any:
-        return self._plain().load()
-
-    def draft(self, mode: Any, size: Any) -> Any:
-        return self._plain().draft(mode, size)
-
-    def close(self) -> None:
-        self._used = False
-        self._plain().close()
-
-    def __eq__(self, other: object) -> bool:
-        return self._plain() == (other._plain() if isinstance(other, _LazyJpeg) else other)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-
-def _contents(source: Any) -> U8:
-    """A copy of the bytes, which kernels may take for writable."""
-    if isinstance(source, (str, os.PathLike)):
-        with open(source, "rb", buffering=0) as file:
-            return _contents(file.read())
-    if isinstance(source, (bytes, bytearray, memoryview, np.ndarray)):
-        return np.frombuffer(source, np.uint8).copy()
-    if getattr(source, "seekable", lambda: hasattr(source, "seek"))():
-        source.seek(0)  # As Pillow does.
-    return _contents(source.read())
-
-
-def open_image(source: str | os.PathLike[str] | bytes | IO[bytes], mode: str | None = "RGB") -> Plain:
-    """`PIL.Image.open(source).convert(mode)`, with the same pixels. Of a JPEG, it decodes only what is used.
-
-    Crops, flips and resizes are put off until something reads the pixels. A damaged file raises here, as with Pillow.
-
-    Args:
-        source: A path, the bytes of a file, or a binary file.
-        mode: Any mode of Pillow's. `None` leaves out the conversion.
-
-    Example:
-        >>> picture = dt.open_image("pictures/cat/0.jpg")
-        >>> T.Compose([T.RandomResizedCrop(16), T.ToTensor()])(picture).shape
-        torch.Size([3, 16, 16])
-    """
-    data, named = _contents(source), isinstance(source, (str, os.PathLike))
-    if mode is not None and (lazy := LazyImage.of_file(data, mode)):
-        return lazy
-    tiles = Tiles.of(data) if mode is None else None
-    image = PIL.Image.open(source if named and not tiles else io.BytesIO(data.data))  # type: ignore[arg-type]
-    if tiles and type(image) is JpegImageFile:
-        image.__class__, image.filename = _LazyJpeg, os.fspath(source) if named else ""  # type: ignore[arg-type]
-        vars(image)["_lazy"] = LazyImage(tiles, image.mode, _whole(tiles.height, tiles.width), file=tiles)
-    if mode is None:
-        return image
-    with image:
-        return image.convert(mode)

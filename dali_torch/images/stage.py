@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, samples, take
-from dali_torch.batch.deferred import ArrayRows, Output, Parts, Pictures, Target, Values, is_plain
+from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, require_equal, samples, take
+from dali_torch.batch.deferred import (
+    ArrayRows,
+    Output,
+    Parts,
+    Pictures,
+    Target,
+    Transform,
+    Unfinished,
+    Values,
+    is_plain,
+)
 from dali_torch.batch.memory import Allocate, Recycled, private
-from dali_torch.batch.per_sample import call, stack
+from dali_torch.batch.per_sample import Stack, call
 from dali_torch.batch.seeding import Seeder
 from dali_torch.errors import RowError
 from dali_torch.native.jit import I64
@@ -105,13 +115,21 @@ class _Recipe:
             return torch.from_numpy(rows)
         integers = isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype == np.int64
         items = Items(rows.tolist() if integers else rows)
-        if column.function:
-            as_items = self.target.output is Output.ITEMS
-            with nullcontext(lambda key: None) if as_items else self._seeders[tag].borrowed() as seed:
-                for row, key in enumerate(draws.keys.tolist()):
-                    seed(key)
-                    items[row] = call([column.function], items[row], row)
-        return stack(items, allocate, self.target.channels_last) if stacks else items
+        made = self._called(column.function, items, tag, draws) if column.function else items
+        if not stacks:
+            return Items(made)
+        stacked = Stack(len(items), allocate, self.target.channels_last)
+        with closing(made) if column.function else nullcontext():  # type: ignore[type-var]
+            for item in made:
+                stacked.add(item)
+        return stacked.result()
+
+    def _called(self, function: Transform, items: Items, tag: int, draws: Draws) -> Generator[Any, None, None]:
+        as_items = self.target.output is Output.ITEMS
+        with nullcontext(lambda key: None) if as_items else self._seeders[tag].borrowed() as seed:
+            for row, key in enumerate(draws.keys.tolist()):
+                seed(key)
+                yield call([function], items[row], row)
 
 
 class Stage:
@@ -126,13 +144,16 @@ class Stage:
         # Pictures that all go the same way are joined while they are bytes, and are then made once, in their places.
         plans = [(recipe.shape, [pipeline.key for pipeline in recipe.pipelines]) for recipe in recipes]
         self._joins_bytes = target.output is not Output.ITEMS and all(plan == plans[0] for plan in plans)
+        self._own_ops, self.obstacle = False, ""
         if not self._joins_bytes and not target.on_host:
-            # Pixels can be joined before the device's transforms only if those are the same for all.
-            ops = [[own.ops for each in recipe.pipelines for own in each.plans.values()] for recipe in recipes]
-            device = target.device if all(each == ops[0] for each in ops) else torch.device("cpu")
-            recipes = [_Recipe(outline, replace(target, device=device, decode="host"), False) for outline in outlines]
+            from dali_torch.images.mixing import for_mix
+
+            mixed, self._own_ops, self.obstacle = for_mix([recipe.pipelines for recipe in recipes], target)
+            recipes = [_Recipe(outline, mixed, False) for outline in outlines]
         self._recipes = recipes
         self.pipelines = [pipeline for recipe in recipes for pipeline in recipe.pipelines]
+        #: Whether the device decodes any picture.
+        self.decodes = any(getattr(pipeline, "decodes", False) for pipeline in self.pipelines)
         values = [column for recipe in recipes for column in recipe.values.values()]
         functions = any(column.function for column in values)
         #: Whether it runs code of the user's that we do not know.
@@ -146,12 +167,8 @@ class Stage:
             and all(isinstance(column.rows, np.ndarray) and not column.function for column in values)
         )
 
-    def summaries(self) -> list[dict[int, str]]:
-        """For each dataset, how the transform of each column of pictures is split."""
-        return [
-            {tag: own.summary for pipeline in recipe.pipelines for tag, own in pipeline.plans.items()}
-            for recipe in self._recipes
-        ]
+    def pipelines_by_dataset(self) -> list[list[AnyPipeline]]:
+        return [recipe.pipelines for recipe in self._recipes]
 
     def run(self, batch: Any, draws: Draws, allocate: Allocate) -> Any:
         """The batch, maybe with `Unfinished` columns. Raises `BadRow`, `Mismatch` or `TransformFailed` about a row."""
@@ -168,7 +185,7 @@ class Stage:
         if not self._joins_bytes and self._target.output is not Output.BATCH:
             made = [Items(samples(part)) for part in made]  # Samples that are wanted one by one may differ.
         try:
-            merged = map_columns(_Merge(groups, self._target, allocate), *made)
+            merged = map_columns(_Merge(groups, self._target, allocate, self._own_ops), *made, stop=Unfinished)
         except Mismatch as mismatch:
             mismatch.row = int(groups[mismatch.row][0])
             raise
@@ -178,8 +195,8 @@ class Stage:
 class _Merge:
     """Joins the datasets' parts of a column. `groups` holds the rows of each."""
 
-    def __init__(self, groups: list[I64], target: Target, allocate: Allocate) -> None:
-        self._groups, self._target, self._allocate = groups, target, allocate
+    def __init__(self, groups: list[I64], target: Target, allocate: Allocate, own_ops: bool) -> None:
+        self._groups, self._target, self._allocate, self._own_ops = groups, target, allocate, own_ops
         self._order = np.concatenate(groups).argsort()
         self._files: dict[int, Any] = {}  # Columns that shared their files still do.
 
@@ -189,6 +206,8 @@ class _Merge:
             if id(first.files) not in self._files:
                 self._files[id(first.files)] = self._joined([part.files for part in parts])
             return replace(first, files=self._files[id(first.files)])
+        if isinstance(first, Unfinished):
+            return self._unfinished(parts)
         pixels = isinstance(first, torch.Tensor) and first.ndim == 4
         if self._target.output is not Output.BATCH and any(isinstance(part, Items) for part in parts):
             # One dataset may have stacked what another has not.
@@ -201,6 +220,15 @@ class _Merge:
             for row, picture in zip(rows.tolist(), part, strict=True):
                 out[row] = picture
         return out
+
+    def _unfinished(self, parts: Sequence[Unfinished]) -> Unfinished:
+        from dali_torch.images.gpu.packing import join_crops
+
+        columns, first = [part.column for part in parts], parts[0]
+        require_equal([str(part.program.source) for part in parts])
+        column = join_crops(columns, self._order, self._allocate) if first.program.source else self(*columns)
+        ops = self(*(Items([part.program.ops] * len(part.keys)) for part in parts)) if self._own_ops else None
+        return Unfinished(column, self(*(part.keys for part in parts)), first.program, ops)
 
     def _joined(self, files: list[Any]) -> Any:
         if isinstance(files[0], ArrayRows):

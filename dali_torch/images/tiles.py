@@ -42,17 +42,24 @@ class Tiles:
         self._asked = 0  # Pixels, over all boxes.
 
     @staticmethod
-    def of(data: U8) -> Tiles | None:
-        """None unless `data`, which must not change, is a grey or colour JPEG that is sure to decode."""
+    def of(data: U8, channels: int) -> Tiles | None:
+        """None unless `data`, which must not change, is a sound JPEG that is grey or has `channels`."""
         header = jpeg.read_header(data)
         height, width, components, _, plain = header[: jpeg.SCAN + 1].tolist()
-        if components not in (1, 3) or not 0 < height * width <= min(PIL.Image.MAX_IMAGE_PIXELS or _LARGEST, _LARGEST):
+        if components not in (1, channels) or not 0 < height * width <= min(
+            PIL.Image.MAX_IMAGE_PIXELS or _LARGEST, _LARGEST
+        ):
             return None
         tiles = Tiles(data, header, seek_table(table_store(), data, header) if plain else np.empty(0, np.uint64))
         if not len(tiles.seekable[2]):
             tiles._whole = None if plain or len(data) < height * width // 512 else tiles._by_libjpeg()
             return tiles if tiles._whole else None
         return tiles
+
+    @property
+    def untouched(self) -> bool:
+        """Whether its boxes have yet to be decoded, which a GPU could then do."""
+        return self._whole is None
 
     def opened(self) -> PIL.Image.Image:
         return PIL.Image.open(io.BytesIO(self.seekable[0].data))

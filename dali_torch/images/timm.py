@@ -29,8 +29,8 @@ from dali_torch.images.window import FILTER, Filter, Window
 from dali_torch.order.draws import Draws
 
 _CHANGED = "does not work as in the releases of timm that we know. Upgrade dali_torch"
-_FILTERS = {0: Filter.NEAREST, 2: Filter.BILINEAR, 3: Filter.BICUBIC}
-_FILTERS |= {method.name.lower(): method for method in Filter}  # type: ignore[misc]
+_FILTERS: dict[Any, Filter] = {0: Filter.NEAREST, 2: Filter.BILINEAR, 3: Filter.BICUBIC}
+_FILTERS |= {method.name.lower(): method for method in Filter}
 _OPERATION_FIELDS = "name aug_fn level_fn prob magnitude hparams kwargs magnitude_std magnitude_max"
 _SETTINGS = {"translate_const", "translate_pct", "img_mean", "interpolation", "magnitude_std", "magnitude_max"}
 

@@ -60,9 +60,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         rank, world_size: By default the dataset's, else the framework's, the process group's or torchrun's.
         last_batch: How an epoch ends: "split" gives each sample once, and each rank as many steps. The others are
             "drop", "pad" and "uneven".
-        batch_transform: Called with each whole batch, on the device.
+        batch_transform: Called with each whole batch, on the device. If it needs several arguments, as timm's `Mixup`
+            does, it gets the batch's columns.
         memory_format: `torch.channels_last` applies to every 4-D tensor.
-        decode: "device" decodes JPEGs on the GPU.
+        decode: Where JPEGs are decoded. "auto" is on the GPU if that works there, and else on the host, with the same
+            pixels. "device" raises where "auto" would fall back, and "host" leaves the GPU alone.
 
     Example:
         >>> data = dt.ImageFolder("pictures", T.Compose([T.RandomResizedCrop(16), T.ToTensor()]))
@@ -101,12 +103,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         last_batch: str = "split",
         batch_transform: Callable[[Any], Any] | None = None,
         memory_format: torch.memory_format | None = None,
-        decode: str = "host",
+        decode: str = "auto",
     ) -> None:
         if last_batch not in LAST_BATCH or (drop_last and last_batch not in ("split", "drop")):
             raise ValueError(f"last_batch must be one of {LAST_BATCH}, and 'drop' with drop_last, not {last_batch!r}.")
-        if decode not in ("host", "device"):
-            raise ValueError(f"decode must be 'host' or 'device', not {decode!r}.")
+        if decode not in ("auto", "host", "device"):
+            raise ValueError(f"decode must be 'auto', 'host' or 'device', not {decode!r}.")
         if memory_format not in (None, torch.contiguous_format, torch.channels_last):
             raise ValueError(f"memory_format must be torch.channels_last or contiguous_format, not {memory_format!r}.")
         dataset = dataset.unwrapped if isinstance(dataset, MapStyle) else dataset
@@ -117,7 +119,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         ours, sampled = members(dataset), sampler is not None or batch_sampler is not None
         if (not ours or sampled) and last_batch in ("pad", "uneven"):
             raise ValueError(f"last_batch={last_batch!r} needs a dali_torch dataset, and no sampler.")
-        if not ours and (rank is not None or world_size is not None or decode != "host"):
+        if not ours and (rank is not None or world_size is not None or decode == "device"):
             raise ValueError(
                 "rank, world_size and decode need one of our datasets. dt.from_dataset makes one of yours."
             )
@@ -172,7 +174,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if isinstance(self._loader, ForeignLoader):
             untouched = self.device is None and self.batch_transform is None and self.memory_format is None
             delivery, rank = (None, 0) if untouched else (self._delivery(), self.placement()[0])
-            return ForeignBatches(super().__iter__(), delivery, self._loader.cursor, self.seed, rank)
+            return ForeignBatches(self, delivery, self._loader.cursor, self.seed, rank)
         return self._batches()
 
     def _batches(self, skip: int = 0) -> Iterator[Any]:
@@ -271,9 +273,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return {**self.__dict__, "_transfer": None}
 
     def __repr__(self) -> str:
-        plans = self._loader.maker(self._options()).summary() if isinstance(self._loader, Loader) else []
-        name = repr(self._source)
-        if type(self._source).__repr__ is object.__repr__ and plans:
+        loader, name = self._loader, repr(self._source)
+        plans = loader.explain(self._options()) if isinstance(loader, Loader) else loader.explain(self._source)
+        if type(self._source).__repr__ is object.__repr__ and plans and isinstance(loader, Loader):
             name = f"{self.epoch_size()} samples of {' and '.join(map(repr, members(self._source)))}"
         return "\n  ".join([f"DataLoader({name}, batch_size={self.batch_size}, device={self._device()})", *plans])
 

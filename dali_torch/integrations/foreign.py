@@ -5,12 +5,17 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from dali_torch.integrations import torch_internals
 from dali_torch.loader.delivery import Delivery
+from dali_torch.loader.explain import OWN_CODE
 from dali_torch.order.cursor import Cursor, Pass
 from dali_torch.order.sampling import Epoch
+from dali_torch.sources.loaders import LazyLoading
 
 
 class ForeignLoader:
@@ -19,6 +24,15 @@ class ForeignLoader:
     def __init__(self) -> None:
         self.cursor = Cursor()
         self.cursor.seed = 0
+
+    def explain(self, dataset: Any) -> list[str]:
+        lazy = "Its JPEGs are decoded only where the transform reads them, on the host."
+        faster = "dt.from_dataset(dataset) is faster, with other random draws than torch's."
+        return [
+            "per sample: all, in torch's own loader",
+            f"  {lazy if LazyLoading(dataset).readers else OWN_CODE}",
+            f"  {faster}",
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": 1, "epoch": self.cursor.upcoming()[0]}
@@ -32,8 +46,16 @@ class ForeignLoader:
 class ForeignBatches(Iterator[Any]):
     """Batches from torch's own iterator. On an accelerator, one is being copied while the one before is in use."""
 
-    def __init__(self, batches: Any, delivery: Delivery | None, cursor: Cursor, seed: int | None, rank: int) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], delivery: Delivery | None, cursor: Cursor, seed: int | None, rank: int
+    ) -> None:
+        lazily = LazyLoading(vars(loader)["dataset"])
+        if loader.num_workers:
+            lazily.warm()
+        with lazily:
+            batches = DataLoader.__iter__(loader)
         self._batches, self._delivery, self._cursor = batches, delivery, cursor
+        self._reading = nullcontext() if loader.num_workers else lazily
         self._key = torch_internals.base_seed(batches) if seed is None else seed, rank  # Drawing would change torch's.
         self._pass: Pass | None = None
         self._ahead: list[Any] = []
@@ -43,7 +65,8 @@ class ForeignBatches(Iterator[Any]):
 
     def _fetch(self) -> Any:
         try:
-            batch = next(self._batches)
+            with self._reading:
+                batch = next(self._batches)
             return [self._delivery.transfer.send(batch) if self._delivery else batch]
         except Exception as error:  # The caller gets it in its turn, after the batch before.
             return error

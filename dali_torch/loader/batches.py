@@ -22,6 +22,7 @@ from dali_torch.sources.reader import Reader, Request
 
 _SUBSTITUTE_TAG = 1 << 32  # Columns use tags from 0.
 _SUBSTITUTES = 20
+_WARMED = 4  # Pipelines. The many of a large Mix are mostly alike.
 _PIECE = 256  # Each bad sample costs another read of this many at most.
 
 
@@ -49,18 +50,9 @@ class BatchMaker:
         arrays = [xxhash.xxh3_128_digest(each.data.data) for each in files if copied and isinstance(each, ArrayRows)]
         return self.reader.key(), [pipeline.key for pipeline in self.stage.pipelines], self.target, arrays
 
-    def summary(self) -> list[str]:
-        """How each transform is split."""
-        parts = list(zip(self.stage.summaries(), self.reader.column_names(), strict=True))
-        return [
-            f"{f'{number}. ' * (len(parts) > 1)}{f'{names[tag]}: ' if tag in names else ''}{text}"
-            for number, (summaries, names) in enumerate(parts)
-            for tag, text in (summaries or ({0: "per sample: your own code"} if self.users_code else {})).items()
-        ]
-
     def warm(self) -> None:
         self.reader.warm()
-        for pipeline in self.stage.pipelines[:1]:
+        for pipeline in self.stage.pipelines[:_WARMED]:
             pipeline.warm()
 
     def _once(self, request: Request, draws: Draws, allocate: Allocate) -> Any:

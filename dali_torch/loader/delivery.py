@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,18 +26,29 @@ class Info:
 @dataclass(frozen=True)
 class Delivery:
     transfer: Transfer
-    batch_transform: Callable[[Any], Any] | None
+    batch_transform: Callable[..., Any] | None
     memory_format: torch.memory_format | None
 
     @cached_property
     def _seeder(self) -> Seeder:
         return Seeder(self.batch_transform, device=self.transfer.device)
 
+    @cached_property
+    def _needs_columns(self) -> bool:
+        """Whether the transform cannot be called with one argument."""
+        try:
+            signature = inspect.signature(getattr(self.batch_transform, "forward", self.batch_transform))  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return False
+        positional = [each for each in signature.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return sum(each.default is each.empty for each in positional) > 1
+
     def last_touch(self, batch: Any, *key: int) -> Any:
         if self.batch_transform is not None:
             with self._seeder.borrowed() as seed:
                 seed(hash_of(*key))
-                batch = self.batch_transform(batch)
+                spreads = self._needs_columns and isinstance(batch, (tuple, list))
+                batch = self.batch_transform(*batch) if spreads else self.batch_transform(batch)
         if (layout := self.memory_format) is not None:
             batch = map_tensors(lambda each: each.contiguous(memory_format=layout) if each.ndim == 4 else each, batch)
         return batch

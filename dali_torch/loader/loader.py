@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import torch
+
 from dali_torch.batch.deferred import Output, Target, run_deferred
 from dali_torch.batch.op import upload
+from dali_torch.errors import CannotDecode
 from dali_torch.loader.batches import BatchMaker, Replacements
 from dali_torch.loader.delivery import Delivery, Info
 from dali_torch.loader.epochs import Dealing, Epochs
+from dali_torch.loader.explain import explain, missing_for_decoding
 from dali_torch.loader.prefetch import Engine, EngineOptions, Steps
 from dali_torch.loader.worker import WorkerSetup
 from dali_torch.native.locks import ProcessLock
@@ -47,6 +52,7 @@ class Loader:
         self.dataset, self.epochs = dataset, Epochs(dataset)
         self.counts: Counter[str] = Counter()
         self.workers = "not started"
+        self.fallback = ""  # Why decode="auto" has given up on the device.
         self._idle: list[tuple[object, Engine]] = []  # At most one, with what it was built for.
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -63,10 +69,25 @@ class Loader:
 
     def maker(self, options: PassOptions) -> BatchMaker:
         target = options.target if options.engine.collate is None else Target(output=Output.SAMPLES)
+        if target.decode == "auto" and target.decodes:
+            self.fallback = self.fallback or missing_for_decoding()
+            target = replace(target, decode="host") if self.fallback else target
         maker = BatchMaker(reader_of(self.dataset), target, resident=True)
         if not target.on_host and options.engine.choose_workers(maker)[0] == "processes":
             return BatchMaker(maker.reader, target)  # A worker process would send the whole array with each batch.
         return maker
+
+    def explain(self, options: PassOptions) -> list[str]:
+        return list(explain(self.maker(options), options.target, self.fallback))
+
+    def _fall_back(self, maker: BatchMaker, error: Exception) -> BatchMaker:
+        """The host takes over the decoding, from the step that failed. It gives the same batches."""
+        if maker.target.decode != "auto" or not maker.stage.decodes:
+            raise error
+        memory = "The GPU has too little free memory to decode pictures. Lower the batch size, or pass decode='host'."
+        self.fallback = str(error) if isinstance(error, CannotDecode) else memory
+        warnings.warn(f"The host decodes from here on. {self.fallback}", stacklevel=4)
+        return BatchMaker(maker.reader, replace(maker.target, decode="host"))
 
     def _swap_idle(self, *entries: tuple[object, Engine], wanted: object = None) -> Engine | None:
         """The idle engine, if it was built for `wanted`. Any other is closed."""
@@ -116,7 +137,12 @@ class Loader:
                     if engine is None or engine.closed:
                         size = dealing.batch_size if dealing.batches is None else schedule.bound(1)
                         engine = self._start(maker, options, current, size, users)
-                    steps = engine.get(schedule, step, following)
+                    try:
+                        steps = engine.get(schedule, step, following)
+                    except (CannotDecode, torch.OutOfMemoryError) as error:
+                        maker, kept = self._fall_back(maker, error), False
+                        engine.close()
+                        continue
                     counts.update(steps.seconds, replaced=len(steps.replaced))
                     counts["wait"] += time.perf_counter() - began  # type: ignore[assignment]
                     replacements.report(steps.replaced)
@@ -127,7 +153,7 @@ class Loader:
                             self._swap_idle((key, engine)) if kept else engine.close()  # type: ignore[arg-type,union-attr]
                             engine = None
                         epochs.lead(current)
-                        keep = bool(options.persistent)
+                        keep = bool(options.persistent and kept)
                         yield batch, current, schedule.reached(step), step == end
                         del batch
             epochs.lead(current)

@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -239,6 +240,8 @@ def _serve(parcel: _Parcel, connections: Sequence[Connection], number: int, over
     work, setup = parcel.contents
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
     broken = None
     try:
         if setup:

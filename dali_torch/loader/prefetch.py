@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_torch.batch.columns import Mismatch, concatenate, map_columns, require_equal, samples, split
-from dali_torch.batch.deferred import Output
+from dali_torch.batch.deferred import Output, Program
 from dali_torch.batch.memory import Allocate
 from dali_torch.errors import DataError
 from dali_torch.loader.batches import BatchMaker
@@ -127,6 +127,8 @@ def _join(*parts: Any) -> Any:
     if any(isinstance(part, Placed) for part in parts):
         require_equal([part if isinstance(part, Placed) else "something smaller" for part in parts])
         return parts[0]
+    if isinstance(parts[0], Program) and hasattr(parts[0].source, "shape"):  # Packed crops do not show their size.
+        require_equal([str(part.source) for part in parts])
     return concatenate(*parts)
 
 

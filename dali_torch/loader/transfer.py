@@ -20,7 +20,6 @@ from dali_torch.batch.columns import Items, Ragged, map_columns, split
 from dali_torch.batch.deferred import Program, Unfinished
 from dali_torch.batch.op import pinned
 from dali_torch.loader.forks import spare_in_children
-from dali_torch.order.draws import Draws
 
 # The caller may run this many batches ahead of its stream. Each holds device memory until the stream has passed it.
 LEAD = 4
@@ -132,12 +131,12 @@ class Transfer:
             if not isinstance(leaf, Unfinished):
                 ragged.extend([leaf] * isinstance(leaf, Ragged))
                 return self._start(shared, leaf) if isinstance(leaf, Tensor) else leaf
-            source, program = leaf.program.source, Program(leaf.program.ops)
+            source = leaf.program.source
             images = source(leaf.column, self.device) if source else self._start([], leaf.column)
             if len(bounds) > 2:
-                images, program = program(images, Draws(leaf.keys)), Program(())
+                images, leaf = leaf.finish(images), Unfinished(None, leaf.keys, Program(()))
             shared.append(spare_in_children(images))
-            return Unfinished(images, leaf.keys, program)
+            return leaf._replace(column=images, program=Program(leaf.program.ops))
 
         with self._aside():
             batches, done = split(map_columns(whole, load, stop=Unfinished), bounds), self._event()

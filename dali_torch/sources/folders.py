@@ -12,6 +12,7 @@ from torchvision.datasets.folder import default_loader, pil_loader
 
 from dali_torch.sources.files import FileList, FileReader, FrozenFileList, RemotePath
 from dali_torch.sources.labels import Labels, Memo
+from dali_torch.sources.loaders import lazy_loader
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import FETCH_THREADS
 from dali_torch.storage.stores import store_of, to_uri
@@ -45,7 +46,7 @@ def frozen_samples(folder: Any, memo: FolderMemo, glance: bool = False) -> tuple
 def folder_reader(folder: Any, memo: FolderMemo, replaces: bool, frozen: bool) -> FileReader:
     live = FileList(_Field(folder.samples, 0)), Labels(_Field(folder.samples, 1))
     files, labels = frozen_samples(folder, memo) if frozen else live
-    usual = folder.loader is pil_loader or (
+    usual = folder.loader in (pil_loader, lazy_loader) or (
         folder.loader is default_loader and torchvision.get_image_backend() == "PIL"
     )
     return FileReader(files, labels, folder, None if usual else folder.loader, replaces)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dali_torch.batch.deferred import Values
 from dali_torch.errors import BadRow, DataError
+from dali_torch.sources.loaders import LazyLoading
 from dali_torch.sources.reader import Reader, Request
 
 
@@ -34,6 +35,16 @@ class _First:
         return self.get_items([index])[0]
 
 
+@dataclass(frozen=True)
+class _Lazily:
+    loading: LazyLoading
+    get: Callable[[int], Any]
+
+    def __call__(self, index: int) -> Any:
+        with self.loading:
+            return self.get(index)
+
+
 class ItemReader(Reader):
     """Its ids are the dataset's indexes. With `batched`, it asks `__getitems__`, as torch would."""
 
@@ -42,6 +53,8 @@ class ItemReader(Reader):
     def __init__(self, dataset: Any, fingerprint: Callable[[], str], replaces: bool, batched: bool = False) -> None:
         self._dataset, self.size, self.replaces = dataset, len(dataset), replaces
         get = _First(dataset.__getitems__) if batched else dataset.__getitem__
+        self._lazily = LazyLoading(dataset)
+        get = _Lazily(self._lazily, get) if self._lazily.readers else get
         self._get = Forgiving(get) if replaces else get
         self.fingerprint = fingerprint  # type: ignore[method-assign]
 
@@ -50,6 +63,9 @@ class ItemReader(Reader):
 
     def outlines(self) -> list[Any]:
         return [Values(np.empty(0, np.int64), self._get)]
+
+    def warm(self) -> None:
+        self._lazily.warm()
 
     def key(self) -> object:
         return id(self._dataset), self.size, self.replaces

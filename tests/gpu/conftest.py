@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import dali_torch as dt
+from dali_torch.batch.deferred import Target
+from dali_torch.images.gpu import decoder as on_device
+from dali_torch.loader.transfer import Transfer
 from tests.cifar import random_split, write_archive
 from tests.gpu.photos import encode, odd_files, photo, sound_files, write_folder
 
@@ -26,6 +29,18 @@ def device(tmp_path, monkeypatch):
 def cuda(device):
     if device.type != "cuda":
         pytest.skip("needs a CUDA device")
+    return device
+
+
+@pytest.fixture
+def decoding(device, monkeypatch):
+    """The device. The CPU is made to pass for a GPU, and the interpreter is given few and wide programs."""
+    if device.type == "cpu":
+        pytest.importorskip("triton")
+        monkeypatch.setattr(Target, "decodes", property(lambda target: target.decode != "host"))
+        monkeypatch.setattr(Target, "on_host", property(lambda target: not target.decodes))
+        monkeypatch.setattr(Transfer, "needed", True)
+        monkeypatch.setattr(on_device, "LANES", {"tiles": 512, "rows": 4096, "pixels": 4096})
     return device
 
 

@@ -15,14 +15,12 @@ from torchvision import transforms as T
 
 import dali_torch as dt
 from benchmarks.pictures import pictures as public_pictures
-from dali_torch.batch.deferred import Target
 from dali_torch.batch.memory import private
 from dali_torch.images import gpu
 from dali_torch.images.decode import Encoded
 from dali_torch.images.gpu import decoder as on_device
 from dali_torch.images.gpu import packing
 from dali_torch.images.window import Filter, Window
-from dali_torch.loader.transfer import Transfer
 from tests.formats.pictures import any_box, array, picture
 from tests.gpu.photos import encode, odd_files, photo, sound_files
 from tests.records import example, write_records
@@ -40,18 +38,6 @@ FRAMES = {
     "mirrored": [T.Resize((20, 30)), T.Pad(7, padding_mode="reflect")],
     "larger than the picture": [T.CenterCrop(50)],
 }
-
-
-@pytest.fixture
-def decoding(device, monkeypatch):
-    """The device. The CPU is made to pass for a GPU, and the interpreter is given few and wide programs."""
-    if device.type == "cpu":
-        pytest.importorskip("triton")
-        monkeypatch.setattr(Target, "decodes", property(lambda target: target.decode == "device"))
-        monkeypatch.setattr(Target, "on_host", property(lambda target: not target.decodes))
-        monkeypatch.setattr(Transfer, "needed", True)
-        monkeypatch.setattr(on_device, "LANES", {"tiles": 512, "rows": 4096, "pixels": 4096})
-    return device
 
 
 def files_for(device):
@@ -76,7 +62,7 @@ def epoch(dataset, batch_size=3, num_workers=0, **options):
 
 def assert_same_as_host(dataset, device, **options):
     ours = epoch(dataset, decode="device", device=device, **options)
-    torch.testing.assert_close(ours, epoch(dataset), rtol=0, atol=0)
+    torch.testing.assert_close(ours, epoch(dataset, decode="host"), rtol=0, atol=0)
 
 
 def pack_crops(files, box=None):

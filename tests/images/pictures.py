@@ -10,10 +10,10 @@ def dataset_of(folder, files, *transforms, mode="RGB", **options):
 
 
 def one_batch(dataset, **options):
-    """The whole dataset as a batch, and the loader's repr."""
+    """The whole dataset as a batch, and the loader's repr without its remarks."""
     loader = dt.DataLoader(dataset, batch_size=len(dataset), num_workers=0, seed=0, **options)
     try:
         (batch,) = loader
-        return batch, repr(loader)
+        return batch, "\n".join(line for line in repr(loader).splitlines() if not line.startswith("    "))
     finally:
         loader.close()

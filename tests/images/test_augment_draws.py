@@ -107,7 +107,7 @@ def test_policies(source, monkeypatch):
     theirs, policy, draws = [], op_of(source, SampleType.UINT8), draws_for(COUNT)
 
     def record(image, name, magnitude, **_):
-        theirs[-1].append((name, magnitude))
+        theirs[-1].append((name, int(magnitude) if name.startswith("Translate") else magnitude))
         return image
 
     monkeypatch.setattr(autoaugment, "_apply_op", record)
@@ -117,7 +117,7 @@ def test_policies(source, monkeypatch):
         source(torch.zeros(SHAPE))
 
     ours = [[] for _ in range(COUNT)]
-    for (operations, _), step in zip(policy.pick(draws.child(0)), policy.draw(draws, SHAPE), strict=True):
+    for (operations, _), step in zip(policy.steps.pick(draws.child(0)), policy.draw(draws, SHAPE), strict=True):
         for row, amount in zip(step.routes.rows, step.amounts, strict=True):
             name = OPERATIONS[operations[row]]
             amount -= name in ("Brightness", "Color", "Contrast", "Sharpness")

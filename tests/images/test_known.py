@@ -129,9 +129,9 @@ class Subclass(v2.RandomInvert):
     [
         Subclass(),
         abs,
-        v2.AugMix(),
+        v2.ElasticTransform(),
         v1.RandomRotation(10, expand=True),
-        v2.RandomRotation(10, InterpolationMode.BICUBIC),
+        v2.RandomRotation(10, InterpolationMode.LANCZOS),
         v2.RandomAffine(10, fill={"others": 3}),
         v1.RandomAffine(10, fill=300),
         v2.RandomApply([v2.RandomInvert(), Subclass()]),

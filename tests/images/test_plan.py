@@ -61,6 +61,10 @@ FIXED = [
     ),
     ([T.Resize(40), T.FiveCrop(16), five], "decoder: Resize | per sample: FiveCrop, five"),
     ([T.Resize((20, 20), InterpolationMode.LANCZOS), T.ToTensor()], "per sample: Resize | batched: ToTensor"),
+    (
+        [SMALL, T.ColorJitter(contrast=(2, 2)), T.RandomVerticalFlip(1), T.ToTensor()],
+        "decoder: Resize, RandomVerticalFlip | batched: ColorJitter, ToTensor",
+    ),
     ([SMALL, T.Pad(-2), T.ToTensor()], "decoder: Resize | per sample: Pad | batched: ToTensor"),
     ([T.ToTensor(), T.Resize((9, 9), antialias=False)], "per sample: ToTensor, Resize"),
     (
@@ -100,16 +104,12 @@ def test_a_compose_gives_what_torchvision_gives(tmp_path, steps, split, layout):
 
 
 @pytest.mark.parametrize("V", [T, v2], ids=["v1", "v2"])
-def test_large_pictures_are_augmented_by_pillow_on_the_cpu_and_in_batches_elsewhere(tmp_path, V):
-    steps = V.RandomResizedCrop(80), V.RandomHorizontalFlip(), V.TrivialAugmentWide(), *FLOAT, V.RandomErasing()
-    start, end = "decoder: RandomResizedCrop, RandomHorizontalFlip | ", "ToTensor, Normalize, RandomErasing"
-    for device, middle in [
-        ("cpu", "per sample: TrivialAugmentWide | batched: "),
-        ("meta", "batched: TrivialAugmentWide, "),
-    ]:
+def test_augmentations_are_batched_and_the_decoder_takes_a_flip_after_colours(tmp_path, V):
+    steps = V.RandomResizedCrop(80), V.ColorJitter(0.3), V.RandomHorizontalFlip(), V.AugMix(), *FLOAT, V.RandomErasing()
+    split = "decoder: RandomResizedCrop, RandomHorizontalFlip | batched: ColorJitter, AugMix, ToTensor, Normalize, Ra"
+    for device in ("cpu", "meta"):
         (images,), text = one_batch(dataset_of(tmp_path, FILES, V.Compose(steps)), device=device)
-        assert text.endswith(start + middle + end)
-        assert (images.shape, images.dtype) == ((4, 3, 80, 80), torch.float32)
+        assert split in text and (images.shape, images.dtype) == ((4, 3, 80, 80), torch.float32)
 
 
 def test_views_share_a_decode_but_not_their_draws(tmp_path):

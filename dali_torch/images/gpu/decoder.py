@@ -5,17 +5,32 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from subprocess import CalledProcessError
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dali_torch.batch.columns import describe
+from dali_torch.batch.deferred import Target
+from dali_torch.batch.memory import Allocate
+from dali_torch.errors import CannotDecode
 from dali_torch.formats.jpeg.dct import butterfly
 from dali_torch.images.gpu import packing
-from dali_torch.images.gpu.packing import BLOCK_WORDS, BLOCKS, FILTER, PIXELS, START, TILES, WORDS, PackedCrops
-from dali_torch.native.jit import I64
+from dali_torch.images.gpu.packing import (
+    BLOCK_WORDS,
+    BLOCKS,
+    FILTER,
+    PIXELS,
+    START,
+    TILES,
+    WORDS,
+    PackedCrops,
+    Seekable,
+    pack_crops,
+)
+from dali_torch.images.window import Window
+from dali_torch.native.jit import I64, U32
 from dali_torch.storage.readahead import copy_ranges
 
 # The tiles, block rows or pixels that one Triton program takes at once. Tiles differ in length, and all of a program's
@@ -26,6 +41,7 @@ _MOST_PICTURES = 1 << 12  # In a group.
 # What the inverse DCT multiplies each of 8 frequencies by, for each of its 8 outputs.
 _COSINES = np.array(butterfly(*np.eye(9, 8, dtype=np.int32)))  # The last row is the bias.
 _HEAD_WORDS = _COSINES.size + 8 * _MOST_PICTURES  # Room for the places too, and to align the blocks.
+_CHECKS, _CHECKED_CALLS = 4, 3  # Several calls, since a bad sample has a call's work done again.
 _one_workspace = threading.Lock()
 
 
@@ -37,14 +53,14 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceDecoder:
-    """Turns `PackedCrops` into a uint8 batch on the device, without waiting for the device."""
+    """Turns `PackedCrops` into a uint8 batch on the device, and waits for the device only to check pixels."""
 
     shape: tuple[int, int, int]
     fill: int
     channels_last: bool
 
     def __call__(self, column: PackedCrops, device: torch.device) -> Tensor:
-        words, sizes = column
+        words, sizes, expected = column
         starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
         groups = [_staged(words, starts[rows], sizes[rows], device.type == "cuda") for rows in _groups(sizes)]
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
@@ -57,13 +73,17 @@ class DeviceDecoder:
                     self._decode(group, space, rows)
             except (torch.OutOfMemoryError, torch.AcceleratorError):
                 raise
-            except (ImportError, OSError, RuntimeError, CalledProcessError) as error:
-                raise RuntimeError(
-                    f"decode='device' could not run its kernels ({error}). It needs Triton, which needs a C compiler"
-                    " and Python's headers. Install those, or pass decode='host'."
+            except Exception as error:  # Triton and its compilers raise all sorts.
+                raise CannotDecode(
+                    f"The GPU cannot run the kernels that decode pictures ({error}). That needs Triton, which needs a C"
+                    " compiler and Python's headers. Install those, or pass decode='host'."
                 ) from error
             del space
+        _check(out, expected)
         return out
+
+    def __str__(self) -> str:
+        return describe(self.shape, torch.uint8)
 
     def _decode(self, group: _Group, space: Tensor, out: Tensor) -> None:
         from dali_torch.images.gpu import kernels
@@ -82,6 +102,31 @@ class DeviceDecoder:
             kernels.to_pixels[grid(PIXELS, "pixels")](space, halves, places, LANES["pixels"])
         launch = kernels.resize[-(-height * width // LANES["pixels"]), len(sizes)]
         launch(space, places, out, self.fill, height, width, channels, self.channels_last, LANES["pixels"])
+
+
+def _check(out: Tensor, expected: list[U32 | None]) -> None:
+    pairs = [(out[row].to("cpu", non_blocking=True), own) for row, own in enumerate(expected) if own is not None]
+    if pairs and out.is_cuda:
+        (copied := torch.cuda.Event()).record()
+        copied.synchronize()
+    for picture, pixels in pairs:
+        if not np.array_equal(picture.flatten(1).numpy().T, pixels.view(np.uint8).reshape(-1, 4)[:, : len(picture)]):
+            raise CannotDecode("The GPU's pixels differ from the host's. Please report this, with the GPU's name.")
+
+
+class Packer:
+    """A worker's way to the device's decoder. With decode="auto", its first pictures bring the host's pixels along."""
+
+    def __init__(self, target: Target) -> None:
+        self._channels_last, self._checked_calls = target.channels_last, _CHECKED_CALLS * (target.decode == "auto")
+
+    def __call__(
+        self, pictures: Seekable, window: Window, fill: int, channels: int, allocate: Allocate
+    ) -> tuple[PackedCrops, DeviceDecoder]:
+        crops = pack_crops(pictures, window, fill, allocate, _CHECKS * (self._checked_calls > 0))
+        self._checked_calls -= bool(crops.sizes[:, TILES].any())
+        height, width = window.sizes[0].tolist()
+        return crops, DeviceDecoder((channels, height, width), fill, self._channels_last)
 
 
 def _staged(words: Tensor, starts: I64, sizes: I64, pin: bool) -> _Group:

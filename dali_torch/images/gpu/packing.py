@@ -5,15 +5,17 @@ Only a worker can name a bad record or replace it, so the device gets nothing th
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dali_torch.batch.columns import Items, concatenate, take
 from dali_torch.batch.per_sample import Allocate
 from dali_torch.formats.jpeg.tiles import pack
-from dali_torch.images.decode import Encoded
+from dali_torch.images.decode import Region
 from dali_torch.images.render import render
 from dali_torch.images.window import EARLY, SIZE, Window, tap_count, taps
 from dali_torch.native.jit import I32, I64, U8, U64, kernel
@@ -39,6 +41,15 @@ class PackedCrops(NamedTuple):
 
     words: Tensor  # Mostly unwritten: each task packs its pictures closely, from the start of its rows.
     sizes: I64
+    expected: Items  # For each picture None, or the host's packed pixels, against which the device's are checked.
+
+
+class Seekable(Protocol):
+    """Pictures by their rows, as `Encoded` has them."""
+
+    def seekable(self, row: int) -> tuple[U8, I64, U64] | None: ...
+
+    def region(self, row: int, box: I64) -> Region: ...
 
 
 @kernel
@@ -76,19 +87,39 @@ def _write_pixels(pixels: np.ndarray, size: I64, out: I32, sizes: I64) -> None:
     sizes[:] = 0, len(pixels) + written, len(pixels), 0, 0, 0
 
 
-def pack_crops(pictures: Encoded, window: Window, fill: int, allocate: Allocate) -> PackedCrops:
+def pack_crops(pictures: Seekable, window: Window, fill: int, allocate: Allocate, checks: int = 0) -> PackedCrops:
     """Pack pictures whose outputs have one size. The host renders those that the device cannot decode.
 
-    Raises `BadRow` for a bad picture.
+    Up to `checks` of the others are rendered as well. Raises `BadRow` for a bad picture.
     """
     height, width = window.sizes[0].tolist()
     pitch = _ROW_WORDS + height * width + _HEAD + 2 * (height + width)
     words = allocate(len(window.fields), (pitch,), torch.int32, False, sparse=True)
     sizes, flat, used = np.empty((len(words), PIXELS + 1), np.int64), words.numpy().reshape(-1), 0
+    expected = Items([None] * len(words))
     for row, (fields, box, counts) in enumerate(zip(window.fields, window.boxes(), sizes, strict=True)):
         out, seekable = flat[used : (row + 1) * pitch], pictures.seekable(row)
         if not (seekable and _write_crop(*seekable, box, fields, out, counts, WORKSPACE_WORDS)):
             _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, counts)
+        elif checks:
+            expected[row], checks = render(*pictures.region(row, box), fields, fill), checks - 1
         counts[START] = used - row * pitch
         used += int(counts[WORDS])
-    return PackedCrops(words, sizes)
+    return PackedCrops(words, sizes, expected)
+
+
+def join_crops(parts: Sequence[PackedCrops], order: I64, allocate: Allocate) -> PackedCrops:
+    """Rows `order` of several columns, each of which one call has packed."""
+    pitch, used = parts[0].words.shape[1], 0
+    words, sizes = (
+        allocate(len(order), (pitch,), torch.int32, False, sparse=True),
+        [part.sizes.copy() for part in parts],
+    )
+    for part, own in zip(parts, sizes, strict=True):
+        length = int(own[:, WORDS].sum())
+        words.numpy().reshape(-1)[used : used + length] = part.words.numpy().reshape(-1)[:length]
+        own[:, START] += used + pitch * np.arange(len(own))
+        used += length
+    joined = np.concatenate(sizes)[order]
+    joined[:, START] -= pitch * np.arange(len(order))
+    return PackedCrops(words, joined, take(concatenate(*(part.expected for part in parts)), order))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dali_torch.batch.op import upload
-from dali_torch.images.ops import pixels
+from dali_torch.images.ops import host, pixels
 from dali_torch.images.ops.containers import Routes
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.native.jit import F64
@@ -43,6 +43,10 @@ class Grayscale:
         return None
 
     def apply(self, images: Tensor, params: None) -> Tensor:
+        if host.takes(images) and (self.channels or images.shape[1]) == images.shape[1] == 3:
+            return pixels.saturation(
+                images, torch.zeros(len(images), 1, 1, 1, dtype=torch.float32, device="cpu"), self.sample_type
+            )
         grey = pixels.luma(pixels.floats(images), self.sample_type).to(images.dtype)
         return grey.expand(-1, self.channels or images.shape[1], -1, -1).contiguous()
 

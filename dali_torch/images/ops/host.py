@@ -56,7 +56,8 @@ def mean_grey(images: U8, pillow: bool) -> F32:
     for row in range(len(images)):
         red, green, blue, total = images[row, 0], images[row, images.shape[1] // 2], images[row, -1], 0
         for at in range(count):
-            total += np.int32(_luma(red[at], green[at], blue[at], pillow) if images.shape[1] == 3 else f32(red[at]))
+            grey: Any = np.int32(_luma(red[at], green[at], blue[at], pillow) if images.shape[1] == 3 else f32(red[at]))
+            total += grey
         means[row] = f32((total + count // 2) // count) if pillow else f32(total) / f32(count)
     return means
 
@@ -185,7 +186,7 @@ def _frame(image: U8, repeat: int, framed: U32) -> None:
 
 
 @inline
-def _weighted(source: U8, places: I32, pixel: int, pitch: int, weights: I32, spread: I32, reach: int) -> Any:
+def _weighted(source: U8, places: I32, pixel: Any, pitch: int, weights: I32, spread: I32, reach: int) -> Any:
     """The 4 x 4 pixels around a place, each times its weight, and summed down the columns."""
     at, across, down = places[0, pixel], places[1, pixel], places[2, pixel]
     total = splat(np.int32(0))
