@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -47,12 +48,13 @@ class Temporary(Data):
 
 def jobs_in(folder: Path, smoke: bool) -> list[GpuJob]:
     cifar, photos = Temporary("cifar", 50_000, folder=folder), Temporary("imagenet", 16_384, folder=folder)
-    recipe: dict[str, Any] = {"recipe": "train", "source": "folder", "ours": "ours ours-device"}
+    recipe: dict[str, Any] = {"recipe": "train", "source": "folder", "ours": "ours ours-host"}
     jobs = [
         GpuJob("cifar", cifar, "torch dali", "cifar", 512, 32, "cifar"),
         GpuJob("auto-augment", cifar, "torch dali", "auto-augment", 512, 32, "cifar"),
         GpuJob("imagenet", photos, "torch torchvision-decoder dali", trains=True, **recipe),
         GpuJob("trivial-augment", photos, "torch dali", **recipe | {"recipe": "trivial-augment"}),
+        *[GpuJob("timm", photos, "torch dali", **recipe | {"recipe": "timm"})] * bool(find_spec("timm")),
         GpuJob("imagenet-2-cores", photos, "torchvision-decoder dali", cores=2, **recipe),
     ]
     return [replace(job, data=replace(job.data, count=10), batch=5, size=32) for job in jobs] if smoke else jobs

@@ -24,7 +24,7 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 Contender = Callable[[Job, torch.device], Batches]
 
 
-def ours(job: Job, device: torch.device, decode: str = "host") -> Batches:
+def ours(job: Job, device: torch.device, decode: str = "auto") -> Batches:
     if job.source == "cifar":
         dataset = dt.CIFAR10(job.data.path, transform=recipe(job), download=False, verify=False)
     else:
@@ -70,6 +70,7 @@ def dali(job: Job, device: torch.device) -> Batches:
     from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
     from benchmarks.contenders.dali import NORMALISE, read
+    from benchmarks.contenders.dali_recipes import like_timm
 
     on_gpu, size, augments = device.type == "cuda", (job.size, job.size), job.recipe.endswith("augment")
     # The GPU's own JPEG engines take this share of the pictures, and the cores help with the rest.
@@ -77,7 +78,7 @@ def dali(job: Job, device: torch.device) -> Batches:
     hints = {"hw_decoder_load": share, "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
     area = {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3], "adjust_orientation": False}
 
-    @pipeline_def(enable_conditionals=augments, prefetch_queue_depth=4)
+    @pipeline_def(enable_conditionals=augments or job.recipe == "timm", prefetch_queue_depth=4)
     def graph() -> Any:
         if job.source == "cifar":
             images, labels = fn.external_source(_padded_cifar(job), num_outputs=2, layout=["HWC", ""])
@@ -88,7 +89,10 @@ def dali(job: Job, device: torch.device) -> Batches:
         else:
             (encoded, labels), place = read(job), {}
             images = fn.decoders.image_random_crop(encoded, **area, **({"device": "mixed"} | hints if on_gpu else {}))
-            images = fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
+            if job.recipe == "timm":
+                images = like_timm(images, job.size)
+            else:
+                images = fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
             if augments:
                 images = trivial_augment.trivial_augment_wide(images)
         images = fn.crop_mirror_normalize(images, crop=size, mirror=fn.random.coin_flip(), **place, **NORMALISE)
@@ -110,7 +114,7 @@ def _padded_cifar(job: Job) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 CONTENDERS: dict[str, Contender] = {
     "ours": ours,
-    "ours-device": partial(ours, decode="device"),
+    "ours-host": partial(ours, decode="host"),
     "torch": torch_loader,
     "torchvision-decoder": torchvision_decoder,
     "dali": dali,

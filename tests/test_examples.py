@@ -114,6 +114,16 @@ def test_cifar_with_torchvision_on_two_ranks(torchrun, cifar, tmp_path):
     assert accuracy > 0.8 and seen == VALIDATION
 
 
+def test_timm_on_two_ranks(torchrun, tmp_path):
+    pytest.importorskip("timm")
+    for number in range(150):
+        (folder := tmp_path / ("val" if number < 21 else "train") / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (50, 40), ("red", "green")[number % 2]).save(folder / f"{number}.jpg")
+    printed = torchrun("train_timm.py", ".", "--model=test_resnet", "--size=32", "--batch-size=8", "--epochs=6")
+    accuracy, seen = result(printed)
+    assert accuracy > 0.8 and seen == 21 and "batched: RandAugment" in printed
+
+
 def test_a_mistaken_override_is_named(python, capsys):
     with pytest.raises(SystemExit):
         python("train_cifar.py", "data.train.loader.bach_size=8")

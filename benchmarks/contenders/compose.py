@@ -9,6 +9,11 @@ from benchmarks.jobs import MEAN, STD, Job
 
 
 def recipe(job: Job) -> Callable[[Any], Any]:
+    if job.recipe == "timm":
+        from timm.data import create_transform
+
+        policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic"}
+        return create_transform(job.size, is_training=True, re_prob=0.25, re_mode="pixel", **policy)
     crop = [T.RandomResizedCrop(job.size), T.RandomHorizontalFlip()]
     shift = [T.RandomCrop(job.size, padding=4), T.RandomHorizontalFlip()]
     normalise = [T.ToTensor(), T.Normalize(MEAN, STD)]

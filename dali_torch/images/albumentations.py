@@ -17,7 +17,7 @@ from dali_torch.batch.deferred import Transform
 from dali_torch.batch.op import Op
 from dali_torch.batch.per_sample import apply, takes_keywords
 from dali_torch.images.lazy import LazyImage
-from dali_torch.images.ops.rescale import Rescale
+from dali_torch.images.ops.rescale import UNCHANGED, Rescale
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.rows import Given, as_number, as_numbers, require
 from dali_torch.native.jit import U8
@@ -110,7 +110,7 @@ def split(transform: Any) -> list[Transform]:
 def build(step: Ending, given: Given) -> Op:
     """Raises `Unsupported`."""
     require(given.sample_type is SampleType.PIL and given.channels == 3)
-    op = Rescale(torch.uint8)
+    op = UNCHANGED
     if len(step.parts) == 2:
         normalize = step.parts[0]
         require(
@@ -124,7 +124,8 @@ def build(step: Ending, given: Given) -> Op:
         require(white and std.all() and {len(mean), len(std)} <= {1, 3})
         op = Rescale(torch.float32, tuple((1 / (std * white)).tolist()), tuple((-mean / std).tolist()))
     levels = np.arange(6 * 3, dtype=np.uint8).reshape(2, 3, 3) * 15
-    theirs, ours = step(levels), op.apply(torch.from_numpy(levels).permute(2, 0, 1), op.table(3))
+    theirs, ours = step(levels), torch.from_numpy(levels).permute(2, 0, 1)
+    ours = ours if op == UNCHANGED else op.apply(ours, op.table(3))
     same = isinstance(theirs, torch.Tensor) and (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
     require(same and torch.allclose(theirs, ours, atol=1e-5), "does not work as in the releases that we know")
     return op

@@ -80,7 +80,7 @@ def _build(step: Transform, given: Given) -> Op:
     if isinstance(step, albumentations.Ending):
         return albumentations.build(step, given)
     library = str(type(step).__module__).partition(".")[0]
-    return (timm if library == "timm" else torchvision).build(step, given)
+    return (timm if library in ("timm", "open_clip") else torchvision).build(step, given)
 
 
 def op_for(transform: Any, sample_type: SampleType, channels: int, dtype: torch.dtype) -> Op | None:
@@ -118,7 +118,7 @@ def _commutes_with_flips(op: Op | None) -> bool:
 def _joined(ops: list[Op]) -> tuple[Op, ...]:
     """Neighbouring frames become one, as do neighbouring rescales."""
     joined: list[Op] = []
-    for op in ops:
+    for op in (op for op in ops if op != Chain(())):
         last = joined[-1] if joined else None
         both: Op | None = None
         if isinstance(op, Rescale) and isinstance(last, Rescale):

@@ -1,6 +1,6 @@
-"""timm's transforms as ops, without importing timm. `_TABLE`, at the end, has a row for each class that we recognise.
+"""The transforms of timm and of its sibling open_clip as ops, without importing either. `_TABLE` has a row for each.
 
-A class counts only while timm's own code still does what its row was written for: see `timm_checks`.
+A class counts only while its own code still does what its row was written for: see `timm_checks`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from dali_torch.images.rows import UNKNOWN, Given, as_colour, as_number, as_numb
 from dali_torch.images.window import FILTER, Filter, Window
 from dali_torch.order.draws import Draws
 
-_CHANGED = "does not work as in the releases of timm that we know. Upgrade dali_torch"
+_CHANGED = "does not work as in the releases that we know. Upgrade dali_torch"
 _FILTERS: dict[Any, Filter] = {0: Filter.NEAREST, 2: Filter.BILINEAR, 3: Filter.BICUBIC}
 _FILTERS |= {method.name.lower(): method for method in Filter}
 _OPERATION_FIELDS = "name aug_fn level_fn prob magnitude hparams kwargs magnitude_std magnitude_max"
@@ -38,8 +38,9 @@ _SETTINGS = {"translate_const", "translate_pct", "img_mean", "interpolation", "m
 def build(transform: Any, given: Given) -> Op:
     """The op of one of timm's transforms. Raises `Unsupported`."""
     kind = type(transform)
-    require(kind.__name__ in _TABLE and getattr(sys.modules[kind.__module__], kind.__name__, None) is kind, UNKNOWN)
-    row, fields = _TABLE[kind.__name__]
+    name = timm_checks.name_of(kind)
+    require(name in _TABLE and getattr(sys.modules[kind.__module__], kind.__name__, None) is kind, UNKNOWN)
+    row, fields = _TABLE[name]
     require(set(vars(transform)) == set(fields.split()) and timm_checks.draws_as_known(kind), _CHANGED)
     return row(transform, given)
 
@@ -137,17 +138,29 @@ def _to_tensor(conversion: Rescale) -> Callable[[Any, Given], Op]:
     return lambda transform, given: conversion if given.sample_type is SampleType.PIL else Rescale(given.dtype)
 
 
+def _open_clip_to_tensor(transform: Any, given: Given) -> Op:
+    require(given.sample_type is SampleType.PIL)
+    return Rescale(torch.float32, (1 / 255,))
+
+
+def _conversion(transform: Any, given: Given) -> Op:
+    require(given.sample_type is SampleType.PIL and transform.mode == {1: "L", 3: "RGB"}[given.channels])
+    return Chain(())
+
+
 # For each class, its row and the attributes that the row knows.
 _TABLE: dict[str, tuple[Callable[[Any, Given], Op], str]] = {
-    "RandomResizedCropAndInterpolation": (_crop, "size interpolation scale ratio"),
-    "RandAugment": (_rand_augment, "ops num_layers choice_weights"),
-    "AutoAugment": (_auto_augment, "policy"),
-    "AugMixAugment": (_aug_mix, "ops alpha width depth blended"),
-    "RandomErasing": (
+    "timm.RandomResizedCropAndInterpolation": (_crop, "size interpolation scale ratio"),
+    "timm.RandAugment": (_rand_augment, "ops num_layers choice_weights"),
+    "timm.AutoAugment": (_auto_augment, "policy"),
+    "timm.AugMixAugment": (_aug_mix, "ops alpha width depth blended"),
+    "timm.RandomErasing": (
         _erasing,
         "probability min_area max_area log_aspect_ratio min_count max_count num_splits mode rand_color per_pixel"
         " device",
     ),
-    "MaybeToTensor": (_to_tensor(Rescale(torch.float32, (1 / 255,))), ""),
-    "MaybePILToTensor": (_to_tensor(Rescale(torch.uint8)), ""),
+    "timm.MaybeToTensor": (_to_tensor(Rescale(torch.float32, (1 / 255,))), ""),
+    "timm.MaybePILToTensor": (_to_tensor(Rescale(torch.uint8)), ""),
+    "open_clip.MaybeToTensor": (_open_clip_to_tensor, ""),
+    "open_clip.MaybeConvertMode": (_conversion, "mode"),
 }

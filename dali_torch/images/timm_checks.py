@@ -109,21 +109,30 @@ def _conversions(kind: Any) -> Iterator[Any]:
 # For each class, some calls, and a digest of what they give under one seed. Python's generator and NumPy's legacy one
 # never change, so another digest means that timm draws in another way. The tests compare our draws with timm's.
 _CALLS: dict[str, tuple[Callable[[Any], Iterator[Any]], str]] = {
-    "AugmentOp": (_operation_calls, "feb53f1c"),
-    "RandAugment": (_rand_augment_calls, "1731db0f"),
-    "AutoAugment": (lambda kind: map(kind([_noting(count) for count in (1, 2, 3)]), [""] * 20), "b5bcac14"),
-    "AugMixAugment": (_aug_mix_calls, "01588089"),
-    "RandomErasing": (_erasing_calls, "160e4af0"),
-    "RandomResizedCropAndInterpolation": (_crop_calls, "fc252b8f"),
-    "MaybeToTensor": (_conversions, "76aee844"),
-    "MaybePILToTensor": (_conversions, "9132832c"),
+    "timm.AugmentOp": (_operation_calls, "feb53f1c"),
+    "timm.RandAugment": (_rand_augment_calls, "1731db0f"),
+    "timm.AutoAugment": (lambda kind: map(kind([_noting(count) for count in (1, 2, 3)]), [""] * 20), "b5bcac14"),
+    "timm.AugMixAugment": (_aug_mix_calls, "01588089"),
+    "timm.RandomErasing": (_erasing_calls, "160e4af0"),
+    "timm.RandomResizedCropAndInterpolation": (_crop_calls, "fc252b8f"),
+    "timm.MaybeToTensor": (_conversions, "76aee844"),
+    "timm.MaybePILToTensor": (_conversions, "9132832c"),
+    "open_clip.MaybeToTensor": (_conversions, "d03e6476"),
+    "open_clip.MaybeConvertMode": (
+        lambda kind: (kind(mode)(_picture()).tobytes() for mode in ("RGB", "L")),
+        "70496149",
+    ),
 }
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
 def _digest(kind: type) -> str:
     random.seed(0)
     np.random.seed(0)
-    return xxhash.xxh32_hexdigest(repr(list(_CALLS[kind.__name__][0](kind))).encode())
+    return xxhash.xxh32_hexdigest(repr(list(_CALLS[name_of(kind)][0](kind))).encode())
 
 
 def draws_as_known(kind: type) -> bool:
@@ -132,7 +141,7 @@ def draws_as_known(kind: type) -> bool:
 
 @cache
 def _draws_as_known(kind: type, state: object) -> bool:
-    return _holds(lambda: _digest(kind) == _CALLS[kind.__name__][1])
+    return _holds(lambda: _digest(kind) == _CALLS[name_of(kind)][1])
 
 
 def paints_as_known(name: str) -> bool:
