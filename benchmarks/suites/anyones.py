@@ -15,16 +15,30 @@ SMALL_CROP = 96
 class MultiCropJob(Job):
     def check(self, batch: Sequence[Any]) -> None:
         batches = import_module("benchmarks.batches")
-        *crops, labels = batch[0] + batch[1:] if len(batch) == 2 else batch
+        *crops, labels = (*batch[0], batch[1]) if len(batch) == 2 else batch
         for crop, size in zip(crops, [self.size] * 2 + [SMALL_CROP] * 8, strict=True):
             batches.check_pictures(batches.np.asarray(crop), len(labels), size)
+
+
+class ErasingJob(Job):
+    def check(self, batch: Sequence[Any]) -> None:
+        """Erased pixels are noise, which goes beyond what normalising gives."""
+        super().check((batch[0].clip(-2.9, 3.4), batch[1]))
 
 
 folder = partial(Job, data=IMAGENET, peers="torch-own-code", source="folder", ours="ours-own-code")
 PEERS = "torch-own-code dali-own-recipe"
 GROUPS = {
     "anyones": [
-        folder("timm", peers=PEERS, recipe="timm", what="timm's transform: RandAugment, bicubic, erasing"),
+        ErasingJob(
+            "timm",
+            IMAGENET,
+            PEERS,
+            "timm",
+            source="folder",
+            ours="ours-own-code",
+            what="timm's transform: RandAugment, bicubic, erasing",
+        ),
         MultiCropJob(
             "multi-crop",
             replace(IMAGENET, count=512),
