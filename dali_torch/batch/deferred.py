@@ -33,6 +33,7 @@ class Target:
     channels_last: bool = False
     decode: str = "host"
     output: Output = Output.BATCH
+    unwritten: bool = False  # Whether samples go to a `Collation`, and so may hold pixels that are yet to be written.
 
     @property
     def on_host(self) -> bool:

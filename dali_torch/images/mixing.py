@@ -10,15 +10,16 @@ import torch
 
 from dali_torch.batch.deferred import Target
 from dali_torch.images.pipeline import Pipeline
-from dali_torch.images.plan import Form
+from dali_torch.images.plan import Form, Plan
 
 
 def _alike(values: list[Any]) -> bool:
     return all(value == values[0] for value in values)
 
 
-def _shape(form: Form) -> object:
-    return form.channels, form.size, form.dtype
+def _shapes(own: Plan) -> object:
+    """Before and after the batched steps."""
+    return [(form.channels, form.size, form.dtype) for form in (own.form, reduce(Form.after, own.ops, own.form))]
 
 
 def for_mix(datasets: list[list[Any]], target: Target) -> tuple[Target, bool, str]:
@@ -27,8 +28,8 @@ def for_mix(datasets: list[list[Any]], target: Target) -> tuple[Target, bool, st
     plain = all(isinstance(pipeline, Pipeline) for pipelines in datasets for pipeline in pipelines)
     own_ops = not _alike([[own.ops for own in each] for each in plans])
     if own_ops:  # The pictures must stack before the batched steps, and again after them.
-        shapes = [[(_shape(own.form), _shape(reduce(Form.after, own.ops, own.form))) for own in each] for each in plans]
-        if not (plain and _alike(shapes) and all(own.form.size and not own.unknown for each in plans for own in each)):
+        stacks = plain and _alike([list(map(_shapes, each)) for each in plans])
+        if not (stacks and all(own.form.size and not own.unknown for each in plans for own in each)):
             why = "the transforms of the Mix differ too much. Give each dataset the same last steps, and one size"
             return replace(target, device=torch.device("cpu"), decode="host"), False, why
     decodes = plain and all(pipeline.decodes for pipelines in datasets for pipeline in pipelines)

@@ -25,7 +25,7 @@ from dali_torch.images.ops.rescale import Rescale
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.ops.timm import AMOUNTS, AnyOf, Operation, Steps, SubPolicies
 from dali_torch.images.rows import UNKNOWN, Given, as_colour, as_number, as_numbers, as_range, as_size, require
-from dali_torch.images.window import FILTER, Filter, Window
+from dali_torch.images.window import FILTER, Filter
 from dali_torch.order.draws import Draws
 
 _CHANGED = "does not work as in the releases that we know. Upgrade dali_torch"
@@ -56,7 +56,7 @@ def _filters(choice: Any) -> tuple[Filter, ...]:
 class _CropWithEitherFilter(RandomResizedCrop):
     other: Filter
 
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Any, draws: Draws) -> None:
         super().place(window, draws)
         window.fields[draws.chance(3, 0.5), :, FILTER] = self.other
 

@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import ArrayLike
 
-from dali_torch.native.jit import I32, I64, inline, kernel
+from dali_torch.native.jit import I32, I64, Mask, inline, kernel
 
 
 class Filter(IntEnum):
@@ -95,6 +95,9 @@ class Window:
         resize_axis(self.fields.transpose(2, 0, 1), size, method)
         if as_pillow:
             order_as_pillow(*self.fields.transpose(1, 2, 0))
+
+    def flip(self, axis: int, chosen: Mask) -> None:
+        self.fields[:, axis, FLIP] ^= chosen
 
     def boxes(self) -> I64:
         """For each picture, the (top, left, bottom, right) that holds every source pixel in use."""

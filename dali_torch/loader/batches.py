@@ -68,6 +68,7 @@ class BatchMaker:
         draws: Draws,
         allocate: Allocate = private,
         before_retry: Callable[[], None] = lambda: None,
+        finish: Callable[[Any], Any] = lambda batch: batch,
     ) -> Made:
         """With errors that name file and record, or with substitutes that depend on the draws alone."""
         reader, tries = self.reader, np.zeros(len(request.ids), np.int64)
@@ -75,7 +76,7 @@ class BatchMaker:
         settled = len(tries) <= _PIECE
         while True:
             try:
-                batch = self._once(request, draws, allocate)
+                batch = finish(self._once(request, draws, allocate))
                 return Made(batch, request.ids, tries == 0, [replaced[row] for row in sorted(replaced)])
             except Mismatch as mismatch:
                 raise reader.error(request.ids[mismatch.row], mismatch) from None

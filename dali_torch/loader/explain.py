@@ -29,7 +29,8 @@ def _why_the_host(pipeline: Any, maker: BatchMaker, wanted: Target, fallback: st
             else "Only CUDA devices can decode."
         )
     if maker.target.output is not Output.BATCH:
-        return "A collate_fn needs the samples there. For unequal sizes, use dt.as_lists or dt.padded()."
+        advice = "" if maker.target.unwritten else " For unequal sizes, dt.as_lists and dt.padded() are quicker."
+        return f"A collate_fn needs the samples there.{advice}"
     if wanted.decode == "host":
         return "That is decode='host'. Leave it out to decode on the GPU."
     obstacle = (

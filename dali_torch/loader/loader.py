@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from dali_torch.batch.collation import Collation
 from dali_torch.batch.deferred import Output, Target, run_deferred
 from dali_torch.batch.op import upload
 from dali_torch.errors import CannotDecode
@@ -68,7 +69,9 @@ class Loader:
             engine.close()
 
     def maker(self, options: PassOptions) -> BatchMaker:
-        target = options.target if options.engine.collate is None else Target(output=Output.SAMPLES)
+        collate = options.engine.collate
+        one_by_one = Target(output=Output.SAMPLES, unwritten=isinstance(collate, Collation))
+        target = options.target if collate is None else one_by_one
         if target.decode == "auto" and target.decodes:
             self.fallback = self.fallback or missing_for_decoding()
             target = replace(target, decode="host") if self.fallback else target
@@ -118,7 +121,8 @@ class Loader:
             maker = self.maker(options)
         forked = settings.choose_workers(maker)[0] == "processes"
         # Nobody can tell whether the user's code has changed, so workers that run any last for one pass.
-        users = bool(maker.users_code or settings.collate or (forked and settings.worker_init))
+        collates = settings.collate and not isinstance(settings.collate, Collation)
+        users = bool(maker.users_code or collates or (forked and settings.worker_init))
         kept = not users if options.persistent is None else options.persistent
         copied = forked or not options.target.on_host
         key = kept and (os.getpid(), maker.key(copied), settings, dealing.batch_size, options.delivery.transfer)

@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
@@ -185,12 +186,22 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: torch.Size) -> torch.Ten
     return torch.frombuffer(data, dtype=dtype).clone().view(shape)
 
 
+def _retyped(tensor: torch.Tensor, kind: type, attributes: dict[str, Any]) -> torch.Tensor:
+    typed: torch.Tensor = tensor.as_subclass(kind)
+    vars(typed).update(attributes)
+    return typed
+
+
 class _Pickler(pickle.Pickler):
     """Tensors go by value. torch's own ways are slow, or need /dev/shm."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.numel():
+        if isinstance(value, torch.Tensor) and type(value).__module__.startswith("torchvision.tv_tensors"):
+            return _retyped, (value.as_subclass(torch.Tensor), type(value), vars(value))
+        if type(value) is not torch.Tensor or value.layout is not torch.strided:
             return NotImplemented
+        if not value.numel():
+            return partial(torch.empty, dtype=value.dtype), (value.shape,)
         # A lone element counts as contiguous whatever its stride, but cannot be viewed as bytes.
         data = value.detach().contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
         return _tensor, (pickle.PickleBuffer(data.data), value.dtype, value.shape)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from dali_torch.native.jit import U8
 from dali_torch.native.shared import SharedMemory
 
 _PAGE = 4096
+_WORTH_PLACING = 16 * _PAGE
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Placed:
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
+    kind: type = Tensor  # Or one of torchvision's subclasses that has no attributes.
 
     @property
     def size(self) -> int:
@@ -39,7 +41,7 @@ class Placed:
     def tensor(self, data: U8) -> Tensor:
         flat = torch.from_numpy(data).view(self.dtype)
         if not self.channels_last:
-            return flat.view(self.shape)
+            return flat.view(self.shape) if self.kind is Tensor else flat.view(self.shape).as_subclass(self.kind)
         rows, channels, height, width = self.shape
         return flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
 
@@ -78,11 +80,21 @@ class Allocator:
         self._end = 0
         self._given.clear()
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, kind: type = Tensor) -> Tensor:
+        """A tensor of any shape, in the slab if it is large. Only for a worker that has the slab to itself."""
+        if math.prod(shape) * dtype.itemsize < _WORTH_PLACING:
+            return torch.empty(shape, dtype=dtype).as_subclass(kind)
+        tensor, placed = self._given.pop(id(self._place(shape, dtype, False, slice(None))))
+        tensor = tensor.as_subclass(kind)
+        self._given[id(tensor)] = tensor, replace(placed, kind=kind)
+        return tensor
+
     def adopt(self, leaf: Any) -> Any:
-        """Move a large tensor of any shape into the slab. Only for a worker that has the slab to itself."""
-        if type(leaf) is not Tensor or leaf.layout is not torch.strided or leaf.nbytes < 16 * _PAGE:
+        """Move a large tensor into the slab, as `empty` places it."""
+        plain = type(leaf) is Tensor and leaf.layout is torch.strided
+        if not plain or leaf.nbytes < _WORTH_PLACING or id(leaf) in self._given:
             return leaf
-        return self._place(tuple(leaf.shape), leaf.dtype, False, slice(None)).copy_(leaf.detach())
+        return self.empty(tuple(leaf.shape), leaf.dtype).copy_(leaf.detach())
 
     def refer(self, batch: Any) -> Any:
         """The batch with a `Placed` for each tensor in the slab."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from dali_torch.batch.collation import Collation
 from dali_torch.batch.columns import map_columns, samples
 from dali_torch.batch.memory import Allocate, private
 from dali_torch.batch.seeding import Seeder, global_generators
+from dali_torch.errors import RowError
 from dali_torch.loader.batches import BatchMaker, Made
 from dali_torch.loader.forks import unshare_file_positions
 from dali_torch.loader.slabs import Allocator
@@ -60,6 +62,10 @@ class TaskRunner:
         if self.collate is None:
             made = self.maker.make(request, draws, allocator, before_retry=allocator.reset)
             return TaskResult(made._replace(batch=allocator.refer(made.batch)), request.seconds)
+        if isinstance(self.collate, Collation):
+            finish = partial(_write_batches, self.collate, request, task.bounds, allocator)
+            made = self.maker.make(request, draws, private, allocator.reset, finish)
+            return TaskResult(made._replace(batch=allocator.refer(made.batch)), request.seconds)
 
         made = self.maker.make(request, draws, private)
         rows, batches, keys = samples(made.batch), [], draws.child(_COLLATE_TAG).keys
@@ -68,6 +74,18 @@ class TaskRunner:
                 seed(int(keys[start]))
                 batches.append(map_columns(allocator.adopt, self.collate(rows[start:stop])))
         return TaskResult(made._replace(batch=allocator.refer(batches)), request.seconds)
+
+
+def _write_batches(collate: Collation, request: Request, bounds: list[int], allocator: Allocator, load: Any) -> Any:
+    rows, batches = samples(load), []
+    with request.timing("collate"):
+        for start, stop in pairwise(bounds):
+            try:
+                batches.append(map_columns(allocator.adopt, collate(rows[start:stop], allocator.empty)))
+            except RowError as error:
+                error.row += start
+                raise
+    return batches
 
 
 @dataclass(frozen=True)
