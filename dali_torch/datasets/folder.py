@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS, default_loader, has_file
 
 from dali_torch.batch.deferred import Transform
 from dali_torch.datasets.mix import Addable
+from dali_torch.sources.annotated import AnnotatedReader, MaskFiles, PlainTargets
 from dali_torch.sources.files import FileList, FileReader, FrozenFileList, RemotePath, stamped
 from dali_torch.sources.folders import FolderMemo, folder_reader, frozen_samples, remote_classes, remote_samples
 from dali_torch.sources.labels import Labels, Memo, as_rows, labels_of
@@ -23,7 +25,7 @@ from dali_torch.storage.paths import Finder
 from dali_torch.storage.stores import is_remote, to_uri
 
 
-def _place(path: str | os.PathLike[str]) -> str:
+def local_or_remote(path: str | os.PathLike[str]) -> str:
     """A local path stays as the user wrote it, as in torchvision."""
     return uri if is_remote(uri := to_uri(path)) else os.path.expanduser(path)
 
@@ -61,7 +63,7 @@ class ImageFolder(Addable, torchvision.datasets.ImageFolder):
         on_error: str = "raise",
     ) -> None:
         Addable.__init__(self, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, on_error=on_error)
-        root = _place(root)
+        root = local_or_remote(root)
         try:
             torchvision.datasets.ImageFolder.__init__(
                 self, root, transform, target_transform, loader, is_valid_file, allow_empty
@@ -125,6 +127,8 @@ class ImageList(Addable):
             sample's target is its path.
         transform, target_transform: As in torchvision.
         root: The folder that relative paths start from.
+        transforms: In place of those two, a torchvision v2 transform or a function of the picture and its target.
+            Targets that are paths of pictures are then read as masks, as `Mask` reads them, and share each draw.
         shuffle, seed, rank, world_size, on_error: As for `ImageFolder`.
 
     Example:
@@ -134,6 +138,9 @@ class ImageList(Addable):
         (torch.Size([2, 3, 16, 16]), torch.Size([2, 2]))
     """
 
+    transforms: Any = None
+    _owns_transforms = False  # A subclass with its own `__getitem__` may use the name for itself.
+
     def __init__(
         self,
         paths: Any,
@@ -142,6 +149,7 @@ class ImageList(Addable):
         target_transform: Transform | None = None,
         *,
         root: str | os.PathLike[str] | None = None,
+        transforms: Any = None,
         shuffle: bool | None = None,
         seed: int | None = None,
         rank: int | None = None,
@@ -149,7 +157,7 @@ class ImageList(Addable):
         on_error: str = "raise",
     ) -> None:
         super().__init__(shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, on_error=on_error)
-        self.root = None if root is None else _place(root)
+        self.root = None if root is None else local_or_remote(root)
         if isinstance(paths, (str, os.PathLike)):
             files = Finder().find(self._joined(0, paths), is_image_file)
             self.paths = [RemotePath.of(file) if file.remote else file.uri for file in files]
@@ -158,13 +166,17 @@ class ImageList(Addable):
         self.targets, self.transform, self.target_transform = _table(targets), transform, target_transform
         self._paths_memo: Memo[FrozenFileList] = Memo()
         self._labels_memo: Memo[Labels] = Memo()
+        self._owns_transforms = transforms is not None or not self._overrides("__getitem__")
+        if transforms is not None:
+            self.transforms = transforms
         self._open_reader(frozen=True)
 
-    def _joined(self, row: int, path: Any) -> str:
+    def _joined(self, row: int, path: Any, name: str = "paths") -> str:
         text = os.fsdecode(path).rstrip("\r\n") if isinstance(path, (str, bytes, os.PathLike)) else ""
         if not text.strip():
-            raise ValueError(f"Row {row} of paths is {path!r}, which is no path. Remove it, and its target.")
-        return _place(text) if "://" in text else os.path.join(self.root or "", os.path.expanduser(text))
+            other = "target" if name == "paths" else "picture"
+            raise ValueError(f"Row {row} of {name} is {path!r}, which is no path. Remove it, and its {other}.")
+        return local_or_remote(text) if "://" in text else os.path.join(self.root or "", os.path.expanduser(text))
 
     def _files(self, glance: bool = False) -> FrozenFileList:
         def freeze(paths: list[Any]) -> FrozenFileList:
@@ -180,9 +192,25 @@ class ImageList(Addable):
     def _open_reader(self, frozen: bool) -> Reader:
         if self.targets is not None and len(self.targets) != len(self.paths):
             raise ValueError(f"There are {len(self.paths)} paths but {len(self.targets)} targets. Give one for each.")
-        labels = None if self.targets is None else labels_of(self.targets, self._labels_memo, frozen)
         files = self._files() if frozen else FileList(self.paths)
+        joint = self.transforms is not None and self._owns_transforms
+        if joint and self.targets is not None and len(self.paths) and _is_picture_path(as_rows(self.targets)[0]):
+            return AnnotatedReader(files, MaskFiles(self._masks(frozen)), self)
+        labels = None if self.targets is None else labels_of(self.targets, self._labels_memo, frozen)
+        if joint:
+            return AnnotatedReader(files, PlainTargets(labels or Labels(files.paths)), self, labels)
         return FileReader(files, labels, self, None, self.on_error == "replace")
+
+    @cached_property
+    def _masks_memo(self) -> Memo[FrozenFileList]:
+        return Memo()
+
+    def _masks(self, frozen: bool) -> FileList:
+        def freeze(rows: list[Any]) -> FrozenFileList:
+            return FrozenFileList([self._joined(row, path, "targets") for row, path in enumerate(rows)], "")
+
+        rows = as_rows(self.targets)
+        return self._masks_memo.get(rows, freeze) if frozen else FileList(_Joined(rows, self._joined))
 
     def fingerprint(self) -> str:
         """A hash of the files' names below the folder that they have in common."""
@@ -190,6 +218,24 @@ class ImageList(Addable):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.paths)} pictures)"
+
+
+def _is_picture_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and is_image_file(os.fspath(value).rstrip("\r\n"))
+
+
+@dataclass(frozen=True)
+class _Joined(Sequence[str]):
+    """The targets' paths, each joined to the root when it is asked for."""
+
+    rows: Any
+    join: Callable[[int, Any, str], str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.join(row, self.rows[row], "targets")
 
 
 def _table(targets: Any) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageFile
 import simplejpeg
+import torch
 import xxhash
 
 from dali_torch.batch.deferred import ArrayRows
@@ -44,10 +45,14 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.bytes = np.empty(_SCRATCH_BYTES, np.uint8)
-        self.pixels = self.bytes.view(np.uint32)
 
 
 _scratch = _Scratch()
+
+
+def _buffer(height: int, width: int) -> U8:
+    size = 4 * height * width + _SPARE
+    return _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
 
 
 @lru_cache(maxsize=1)
@@ -120,7 +125,7 @@ class Encoded:
 
     def _size_of_other(self, row: int) -> tuple[int, int]:
         header = png.read_header(self._pictures[row])
-        if header[0]:
+        if png.has_pixels(header):
             self._pngs[row] = header
             return header[:2]
         with self._opened(row) as image:
@@ -156,6 +161,17 @@ class Encoded:
                 raise ValueError("its headers disagree on its size")
             return converted
 
+    def own(self, row: int) -> Any:
+        """`image`, or a uint16 tensor for a 16-bit PNG in colour, of which Pillow would keep only the high bytes."""
+        data = self._pictures[row]
+        if self.mode or not png.is_deep_colour(data):
+            return self.image(row)
+        if (values := png.stored_samples(data, png.read_header(data))) is None:
+            raise BadRow(
+                row, "it is a 16-bit colour PNG that is damaged, interlaced or has unusual chunks. Save it again."
+            )
+        return torch.from_numpy(values).permute(2, 0, 1)
+
     def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
         """The bytes, header and seek table of a JPEG of the kind that we decode ourselves."""
         data, header, (_, _, components, plain) = self._pictures[row], self._headers[row], self._frames[row]
@@ -166,8 +182,9 @@ class Encoded:
     def region(self, row: int, box: I64) -> Region:
         """Decode at least the box (top, left, bottom, right). The result is valid until this thread decodes again."""
         if header := self._pngs.get(row):
-            if png.decode(self._pictures[row], header, self.mode == "L", _scratch.pixels):
-                return _scratch.bytes, self._layouts[row]
+            buffer = _buffer(*header[:2])
+            if png.decode(self._pictures[row], header, self.mode == "L", buffer.view(np.uint32)):
+                return buffer, self._layouts[row]
         elif region := self._crop(row, box) or self._whole_jpeg(row):
             return region
         return packed(self.image(row))
@@ -185,8 +202,7 @@ class Encoded:
         height, width, components, _ = self._frames[row]
         if not height * width or components not in (1, len(self.mode)):
             return None
-        size = 4 * height * width + _SPARE
-        buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
+        buffer = _buffer(height, width)
         try:
             simplejpeg.decode_jpeg(self._pictures[row], "RGBX", fastdct=False, fastupsample=False, buffer=buffer)
         except ValueError:
@@ -216,6 +232,8 @@ class Decoded:
     def image(self, row: int) -> PIL.Image.Image:
         return PIL.Image.fromarray(self.data[self.ids[row]])
 
+    own = image
+
     def region(self, row: int, box: I64) -> Region:
         return self.data[self.ids[row] :].reshape(-1), self.layout
 
@@ -224,7 +242,14 @@ def opened(files: Any, mode: str | None) -> Encoded | Decoded:
     """The `files` of a `Pictures` column."""
     if isinstance(files, ArrayRows):
         return Decoded(files.data, files.ids)
-    # The kernels expect writable arrays.
-    return Encoded(
-        [file if isinstance(file, np.ndarray) else np.frombuffer(bytearray(file), np.uint8) for file in files], mode
-    )
+    return Encoded(list(map(as_bytes, files)), mode)
+
+
+def as_bytes(file: Any) -> U8:
+    """The kernels expect writable arrays."""
+    return file if isinstance(file, np.ndarray) else np.frombuffer(bytearray(file), np.uint8)
+
+
+def decoder_settings() -> object:
+    """What a forked worker keeps, and the pixels or errors depend on."""
+    return PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS, os.environ.get("DALI_TORCH_CACHE")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any
@@ -137,6 +137,8 @@ class FramesPipeline:
             any(each.per_sample for each in inner),
             all(each.fixed_size for each in inner),
         )
+        self.target, self.decodes = next(iter(inner)).target, any(each.decodes for each in inner)
+        self.obstacle = next(filter(None, (each.obstacle for each in inner)), "the frames are finished on the host")
         self.grain = max(min(each.grain for each in inner) // (self._count or 8), 1)
 
     def _for_frames(self, transform: Any) -> Pipeline | WholePipeline:
@@ -174,10 +176,11 @@ def frame_items(column: Frames) -> Items:
     frame_lengths(column.files, column.count)
     for row, files in enumerate(column.files):
         key, frames = draw_seed() if steps else 0, []
-        with Seeder(*steps).borrowed() as seed, blaming(np.full(len(files), row)):
+        seeding = Seeder(*steps).borrowed() if steps else nullcontext(lambda key: None)
+        with seeding as seed, blaming(np.full(len(files), row)):
             pictures = opened(files, column.mode) if len(files) else None
             for number in range(len(files)):
                 seed(key)
-                frames.append(call(steps, pictures and pictures.image(number), number))
+                frames.append(call(steps, pictures and pictures.own(number), number))
         items.append(_stacked(frames, row, column.mode))
     return items

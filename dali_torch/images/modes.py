@@ -13,7 +13,7 @@ from dali_torch.batch.deferred import Output, Pictures, Target, Transform
 from dali_torch.batch.memory import Allocate
 from dali_torch.batch.per_sample import as_tensor, call, stack
 from dali_torch.batch.seeding import Seeder
-from dali_torch.images.decode import opened
+from dali_torch.images.decode import decoder_settings, opened
 from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.images.plan import Form, Plan
@@ -34,13 +34,14 @@ class WholePipeline:
     """Like `Pipeline`, but each picture is decoded whole, and its transforms run as they are."""
 
     size, fixed_size, grain = None, False, 64
+    decodes, obstacle = False, "only RGB and grey pictures can be decoded on a GPU"
 
     def __init__(self, columns: dict[int, Pictures], target: Target) -> None:
         self.target, self.mode = target, next(iter(columns.values())).mode
         self.transforms = [column.transform for column in columns.values()]
         self.plans = dict(zip(columns, map(_whole, self.transforms), strict=True))
         self.per_sample = any(own.per_sample for own in self.plans.values())
-        self.key: object = self.mode, self.plans
+        self.key: object = self.mode, self.plans, decoder_settings()
         self._seeder = Seeder(*self.transforms)
 
     def warm(self) -> None:
@@ -52,7 +53,7 @@ class WholePipeline:
             for tag, own in self.plans.items():
                 rows = Items()
                 for row, key in enumerate(draws.child(tag).keys.tolist()):
-                    image = pictures.image(row)
+                    image = pictures.own(row)
                     seed(key)
                     rows.append(call(own.per_sample, image, row))
                 if self.target.output is Output.BATCH:

@@ -5,18 +5,24 @@ from __future__ import annotations
 from dali_torch.batch.columns import Items
 from dali_torch.batch.deferred import Pictures, Target, is_plain
 from dali_torch.batch.frames import Frames
+from dali_torch.batch.joint import Joint
 from dali_torch.batch.per_sample import call
 from dali_torch.images.decode import opened
 from dali_torch.images.frames import FramesPipeline, frame_items
+from dali_torch.images.joint.pipeline import JointPipeline, joint_items
 from dali_torch.images.modes import WholePipeline, steps_of
 from dali_torch.images.pipeline import Pipeline
 
-AnyPipeline = Pipeline | WholePipeline | FramesPipeline
+AnyPipeline = Pipeline | WholePipeline | FramesPipeline | JointPipeline
 
 
 def pipeline_for(columns: dict[int, Pictures], target: Target, resident: bool) -> AnyPipeline:
     """For columns of the same files, by their tags."""
-    first = next(iter(columns.values()))
+    (tag, first), *others = columns.items()
+    if isinstance(first, Joint):
+        return JointPipeline(tag, first, target)
+    if target.unwritten and not others and is_plain(first) and (lone := JointPipeline.for_pictures(tag, first, target)):
+        return lone
     if isinstance(first, Frames):
         return FramesPipeline(columns, target)
     return Pipeline(columns, target, resident) if is_plain(first) else WholePipeline(columns, target)
@@ -24,7 +30,9 @@ def pipeline_for(columns: dict[int, Pictures], target: Target, resident: bool) -
 
 def items_of(column: Pictures) -> Items:
     """A column that is not plain, as `dataset[i]` gives it."""
+    if isinstance(column, Joint):
+        return joint_items(column)
     if isinstance(column, Frames):
         return frame_items(column)
     pictures, steps = opened(column.files, column.mode), steps_of(column.transform)
-    return Items(call(steps, pictures.image(row), row) for row in range(len(pictures.sizes)))
+    return Items(call(steps, pictures.own(row), row) for row in range(len(pictures.sizes)))

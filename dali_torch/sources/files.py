@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from dali_torch.batch.deferred import PilPictures, Transform, Values
+from dali_torch.batch.per_sample import apply
 from dali_torch.errors import BadRow
 from dali_torch.native.jit import I64, U8
 from dali_torch.sources.labels import Labels
@@ -116,7 +117,7 @@ class _Load:
 
     def __call__(self, path: str) -> Any:
         picture = self.loader(path)
-        return picture if self.transform is None else self.transform(picture)
+        return picture if self.transform is None else apply(self.transform, picture)
 
 
 class FileReader(Reader):
@@ -159,15 +160,10 @@ class FileReader(Reader):
                 return self._columns(request.ids, list(pool.map(contents, rows, remote)))
 
     def _contents(self, request: Request, row: int, remote: File | None) -> U8:
-        if remote is None:
-            return _read_local(self._files.paths[int(request.ids[row])], row)
-        if not 0 <= remote.size < _MAX_FILE_BYTES:
-            raise BadRow(row, _TOO_LARGE if remote.size > 0 else "it is missing, or may not be read. Check the path.")
-        if request.staging and request.staged is not None and request.staged[row] >= 0:
-            return request.staging.view(int(request.staged[row]), remote.size)
-        data = np.empty(remote.size, np.uint8)
-        remote.read_into(0, data.data)
-        return data
+        staged = request.staged is not None and request.staged[row] >= 0
+        if remote and 0 <= remote.size < _MAX_FILE_BYTES and request.staging and staged:
+            return request.staging.view(int(request.staged[row]), remote.size)  # type: ignore[index]
+        return read_file(self._files.paths[int(request.ids[row])], remote, row)
 
     def outlines(self) -> list[Any]:
         return [self._columns(np.empty(0, np.int64), [])]
@@ -188,6 +184,16 @@ class FileReader(Reader):
     def ranges(self, ids: I64) -> list[ByteRange]:
         files = map(self._files.remote, ids[self.remote_sizes(ids) > 0].tolist())
         return [ByteRange(file, 0, file.size, np.array([0]), np.array([file.size]), None) for file in files if file]
+
+
+def read_file(path: str, remote: File | None, row: int) -> U8:
+    if remote is None:
+        return _read_local(path, row)
+    if not 0 <= remote.size < _MAX_FILE_BYTES:
+        raise BadRow(row, _TOO_LARGE if remote.size > 0 else "it is missing, or may not be read. Check the path.")
+    data = np.empty(remote.size, np.uint8)
+    remote.read_into(0, data.data)
+    return data
 
 
 def _read_local(path: str, row: int) -> U8:

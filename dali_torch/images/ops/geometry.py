@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dali_torch.batch.op import upload
 from dali_torch.errors import BadRow
-from dali_torch.images.window import EARLY, FLIP, WEIGHT_BITS, Filter, Padding, Window, batch_taps
-from dali_torch.native.jit import I32, I64
+from dali_torch.images.window import EARLY, WEIGHT_BITS, Filter, Padding, Window, batch_taps
+from dali_torch.native.jit import F64, I32, I64, Mask
 from dali_torch.order.draws import Draws
 
 Size = tuple[int, int]
+
+
+class Surface(Protocol):
+    """What moves are made on: a `Window`, or a canvas that holds masks, boxes and keypoints too.
+
+    Sizes and places are `[pictures, 2]` or `[2]`, rows first.
+    """
+
+    @property
+    def sizes(self) -> I64: ...
+
+    def crop(self, start: ArrayLike, size: ArrayLike) -> None: ...
+
+    def pad(self, before: I64, after: I64, padding: Padding) -> None: ...
+
+    def resize(self, size: ArrayLike, method: Filter, as_pillow: bool = False) -> None: ...
+
+    def flip(self, axis: int, chosen: Mask) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +56,7 @@ class Move:
     border: Border | None = None  # If it may pad.
     as_pillow: bool = True  # Whether torchvision would have resized a PIL image, and not a tensor.
 
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Surface, draws: Draws) -> None:
         raise NotImplementedError
 
 
@@ -45,8 +65,8 @@ class Flip(Move):
     axis: int
     probability: float
 
-    def place(self, window: Window, draws: Draws) -> None:
-        window.fields[:, self.axis, FLIP] ^= draws.chance(0, self.probability)
+    def place(self, window: Surface, draws: Draws) -> None:
+        window.flip(self.axis, draws.chance(0, self.probability))
 
 
 @dataclass(frozen=True)
@@ -56,12 +76,13 @@ class Resize(Move):
     shorter: int = 0
     longest: int | None = None
 
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Surface, draws: Draws) -> None:
         assert self.method is not None
         if self.size:
             return window.resize(self.size, self.method, self.as_pillow)
         short, long = window.sizes.min(1, keepdims=True), window.sizes.max(1, keepdims=True)
-        new_short, new_long = np.full_like(short, self.shorter), (self.shorter * long / short).astype(np.int64)
+        new_short = self._shorter(draws)[:, None]
+        new_long = (new_short * long / short).astype(np.int64)
         if self.longest:
             new_short = np.where(new_long > self.longest, self.longest * self.shorter // new_long, new_short)
             new_long = np.minimum(new_long, self.longest)
@@ -69,13 +90,75 @@ class Resize(Move):
             raise BadRow(int(new_short.argmin()), "the picture is too thin for Resize's max_size. Raise max_size.")
         window.resize(np.where(window.sizes == short, new_short, new_long), self.method, self.as_pillow)
 
+    def _shorter(self, draws: Draws) -> I64:
+        return np.full(len(draws), self.shorter)
+
+
+@dataclass(frozen=True)
+class RandomResize(Resize):
+    """The shorter side becomes any length from `shorter` to below `stop`."""
+
+    stop: int = 0
+
+    def _shorter(self, draws: Draws) -> I64:
+        return self.shorter + draws.below(0, self.stop - self.shorter)
+
+
+@dataclass(frozen=True)
+class _Zoom(Move):
+    """A resize of both sides by one drawn factor."""
+
+    def place(self, window: Surface, draws: Draws) -> None:
+        assert self.method is not None
+        sizes = (window.sizes * self._factors(window.sizes, draws)[:, None]).astype(np.int64)
+        for row in np.flatnonzero(sizes.min(1) < 1).tolist():
+            size, name = tuple(window.sizes[row].tolist()), type(self).__name__
+            raise BadRow(row, f"the picture, of size {size}, is so thin that {name} leaves no pixel. Remove it.")
+        window.resize(sizes, self.method, self.as_pillow)
+
+    def _factors(self, sizes: I64, draws: Draws) -> F64:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ScaleJitter(_Zoom):
+    target: Size
+    scale: tuple[float, float]
+
+    def _factors(self, sizes: I64, draws: Draws) -> F64:
+        return (self.target / sizes).min(1) * draws.uniform(0, *self.scale)
+
+
+@dataclass(frozen=True)
+class RandomShortestSize(_Zoom):
+    choices: tuple[int, ...]
+    longest: float
+
+    def _factors(self, sizes: I64, draws: Draws) -> F64:
+        shorter = np.array(self.choices)[draws.below(0, len(self.choices))]
+        return np.minimum(shorter / sizes.min(1), self.longest / sizes.max(1))
+
+
+@dataclass(frozen=True)
+class ZoomOut(Move):
+    """Puts the picture anywhere on a canvas whose sides are `sides` times its own."""
+
+    sides: tuple[float, float]
+    probability: float
+
+    def place(self, window: Surface, draws: Draws) -> None:
+        factors = np.where(draws.chance(0, self.probability), draws.uniform(1, *self.sides), 1)
+        room = (window.sizes * factors[:, None]).astype(np.int64) - window.sizes
+        before = (room * draws.table(2, 2)).astype(np.int64)
+        window.pad(before, room - before, Padding.CONSTANT)
+
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Move):
     scale: tuple[float, float]
     ratio: tuple[float, float]
 
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Surface, draws: Draws) -> None:
         assert self.size and self.method is not None
         whole = window.sizes
         # Ten tries, of which the first that fits wins. Failing that, the largest central box of a permitted ratio.
@@ -96,7 +179,7 @@ def _anywhere(draws: Draws, room: I64) -> I64:
 
 @dataclass(frozen=True)
 class CenterCrop(Move):
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Surface, draws: Draws) -> None:
         assert self.size
         lack = np.maximum(np.array(self.size) - window.sizes, 0)
         window.pad(lack // 2, (lack + 1) // 2, Padding.CONSTANT)
@@ -109,7 +192,7 @@ class PadAndCrop(Move):
 
     pad_if_needed: bool = False
 
-    def place(self, window: Window, draws: Draws) -> None:
+    def place(self, window: Surface, draws: Draws) -> None:
         if self.border:
             before, after = np.array(self.border.before), np.array(self.border.after)
             lack = np.maximum(np.array(self.size) - window.sizes - before - after, 0) if self.pad_if_needed else 0
@@ -134,12 +217,16 @@ class Frame:
 
     def then(self, move: Move) -> Frame | None:
         """This frame followed by `move`, or None if that needs a second window."""
-        padded = any(earlier.border for earlier in self.moves)
+        padded = self.pads
         if move.method is not None and (padded or any(earlier.method is not None for earlier in self.moves)):
             return None
         if move.method is Filter.NEAREST and any(isinstance(earlier, Flip) for earlier in self.moves):
             return None  # Unlike the other filters, it does not commute with a flip.
         return None if padded and move.border else Frame((*self.moves, move))
+
+    @property
+    def pads(self) -> bool:
+        return any(move.border for move in self.moves)
 
     @property
     def keeps_size(self) -> bool:

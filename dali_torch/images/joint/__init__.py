@@ -1,0 +1,1 @@
+"""Transforms of whole samples, in which masks, boxes and keypoints follow the picture."""
