@@ -19,7 +19,7 @@ from dali_torch import DataLoader, ImageFolder, from_dataset  # the package is l
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 VERSION = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "pillow", "timm", "albumentations"))
-WORKERS = {"num_workers": 2, "persistent_workers": True}
+WORKERS = {"num_workers": 2, "persistent_workers": True}  # For both loaders, since an epoch here takes seconds.
 
 
 class MultiCrop:
@@ -76,6 +76,5 @@ def variants(job: Job) -> list[dict[str, Any]]:
 
 
 def build(job: Job, ours: bool) -> Run:
-    workers = WORKERS if not ours or job.name == "torchvision-folder" else {}
-    loader = (DataLoader if ours else torch.utils.data.DataLoader)(dataset(job, ours), job.batch, True, **workers)
+    loader = (DataLoader if ours else torch.utils.data.DataLoader)(dataset(job, ours), job.batch, True, **WORKERS)
     return Run(loader, fills_cache=ours)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 _LONGEST_CONTAINER = 256  # A longer one holds data.
+_STREAM = 0x5851F42D4C957F2D14057B7EF767814F  # PCG's default increment.
 _MOST_OBJECTS = 20_000
 _INERT = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, random.SystemRandom)
 
@@ -37,8 +38,20 @@ class Generator(NamedTuple):
         if isinstance(value, np.random.Generator):
             bits: Any = value.bit_generator
             set_state = partial(setattr, bits, "state")
-            return Generator(lambda: bits.state, set_state, lambda key: set_state(type(bits)(key).state))
+            return Generator(lambda: bits.state, set_state, lambda key: set_state(_state_for(type(bits), key)))
         return None
+
+
+def _state_for(kind: Any, key: int) -> dict[str, Any]:
+    """A key is a hash already, so NumPy's usual generator can do without its own slow seeding."""
+    if kind is not np.random.PCG64:
+        return kind(key).state
+    return {
+        "bit_generator": "PCG64",
+        "state": {"state": key << 64 | key, "inc": _STREAM},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
 
 
 def find_generators(code: Iterable[Any]) -> list[Generator]:

@@ -52,10 +52,10 @@ class Seeder:
 
     @cached_property
     def _own(self) -> list[tuple[Generator, int]]:
-        """Each with a tag. Generators that the user has seeded alike share one, and so go on drawing alike."""
+        """Each with a salt. Generators that the user has seeded alike share one, and so go on drawing alike."""
         generators = find_generators(self._code)
         states = [_digest(generator.get_state()) for generator in generators]
-        return list(zip(generators, map(states.index, states), strict=True))
+        return list(zip(generators, map(hash_of, map(states.index, states)), strict=True))
 
     @contextmanager
     def borrowed(self) -> Iterator[Seed]:
@@ -64,7 +64,7 @@ class Seeder:
         saved: list[tuple[Generator, Any]] = []
 
         def seed(key: int) -> None:
-            keyed = [*((each, key) for each in shared), *((each, hash_of(key, tag)) for each, tag in own)]
+            keyed = [*((each, key) for each in shared), *((each, key ^ salt) for each, salt in own)]
             first = not saved
             for generator, value in keyed:
                 if first:  # In one step, so that no other thread draws from the state once it has been saved.

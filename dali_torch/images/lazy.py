@@ -56,7 +56,17 @@ def _integers(values: Any, count: int) -> bool:
     return type(values) in (tuple, list) and len(values) == count and all(type(value) is int for value in values)
 
 
-class LazyImage(Plain):
+class EqualsItsBase(type):
+    """Tables by type, such as v2's `fill={PIL.Image.Image: ...}`, take such a class for its base."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+class LazyImage(Plain, metaclass=EqualsItsBase):
     """An RGB or L picture that stands for a window of `source`. `file` gives its `info`, and `fill` its padding.
 
     Whatever it does not note, Pillow does. As soon as Pillow asks for the pixels, it turns into a plain image.
@@ -104,14 +114,14 @@ class LazyImage(Plain):
 
     def pixels(self) -> U32:
         """Its packed pixels, which it keeps in place of its source. They must not be changed."""
-        (width, height), source = self.size, self.source
-        if isinstance(source, _Decoded) and self.axes == whole_axes(height, width):
-            data, layout = source.pixels
-            if layout.tolist() == [0, 0, height, width, 4]:
-                return data[: 4 * height * width].view(np.uint32)
-        window = self.window
-        pixels = render(*source.region(source_boxes(window[None])[0]), window, self.fill)
-        decoded = _Decoded((pixels.view(np.uint8), np.array((0, 0, height, width, 4))))
+        (width, height), window = self.size, self.window
+        box = source_boxes(window[None])[0]
+        data, layout = self.source.region(box)
+        if all(map(_only_cropped, self.axes)) and layout.tolist() == [*box[:2].tolist(), height, width, 4]:
+            pixels = data[: 4 * height * width].view(np.uint32)
+        else:
+            data = (pixels := render(data, layout, window, self.fill)).view(np.uint8)
+        decoded = _Decoded((data, np.array((0, 0, height, width, 4))))
         vars(self).update(source=decoded, axes=whole_axes(height, width))
         return pixels
 

@@ -12,12 +12,17 @@ import PIL.Image
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
-from dali_torch.images.lazy import LazyImage, Plain
+from dali_torch.images import endings
+from dali_torch.images.lazy import EqualsItsBase, LazyImage, Plain
 from dali_torch.images.tiles import Tiles
 from dali_torch.native.jit import U8
 
 
-class _LazyJpeg(JpegImageFile):
+class _EqualsJpegImageFile(EqualsItsBase, type(JpegImageFile)):  # type: ignore[misc]
+    """Newer releases of Pillow give their files a metaclass too."""
+
+
+class _LazyJpeg(JpegImageFile, metaclass=_EqualsJpegImageFile):
     """Pillow's opened file, whose conversions, crops and resizes are lazy until it is drafted or loaded."""
 
     _lazy: LazyImage
@@ -57,7 +62,7 @@ class _LazyJpeg(JpegImageFile):
         self._plain().close()
 
     def __eq__(self, other: object) -> bool:
-        return self._plain() == (other._plain() if isinstance(other, _LazyJpeg) else other)
+        return self._plain() == (other._plain() if type(other) is _LazyJpeg else other)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
@@ -89,6 +94,7 @@ def open_image(source: str | os.PathLike[str] | bytes | IO[bytes], mode: str | N
         >>> T.Compose([T.RandomResizedCrop(16), T.ToTensor()])(picture).shape
         torch.Size([3, 16, 16])
     """
+    endings.shorten_in_worker()
     data, named = _contents(source), isinstance(source, (str, os.PathLike))
     if mode is not None and (lazy := LazyImage.of_file(data, mode)):
         return lazy
@@ -107,3 +113,4 @@ def open_image(source: str | os.PathLike[str] | bytes | IO[bytes], mode: str | N
 def warm() -> None:
     """Compile a lazy picture's kernels, so that forked workers need not each do so."""
     np.asarray(open_image(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))).resize((8, 8)))
+    endings.warm()

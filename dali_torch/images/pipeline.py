@@ -23,6 +23,7 @@ from dali_torch.batch.seeding import Seed, Seeder
 from dali_torch.images import opening
 from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work
 from dali_torch.images.decode import Decoded, Encoded, opened, packed
+from dali_torch.images.endings import shorten_in_worker
 from dali_torch.images.gpu.decoder import Packer
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
 from dali_torch.images.on_host import warm_kernels
@@ -155,6 +156,8 @@ def _obstacle(own: Plan) -> str:
 
 def _add_one_by_one(files: Any, pictures: Pixels, columns: list[Column], seed: Seed) -> None:
     lazy = isinstance(pictures, Encoded) and any(column.route is Route.PER_SAMPLE for column in columns)
+    if lazy:
+        shorten_in_worker()
     boxes = np.stack([column.window.boxes() for column in columns])
     for row, box in enumerate(np.concatenate([boxes[..., :2].min(0), boxes[..., 2:].max(0)], axis=1)):
         # The user's code may keep a picture, and its file's bytes may be those of a buffer that is used again.

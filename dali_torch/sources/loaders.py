@@ -12,8 +12,10 @@ import numpy as np
 def lazy_loader(path: Any) -> Any:
     from torchvision.datasets.folder import pil_loader
 
+    from dali_torch.images.endings import shorten_in_worker
     from dali_torch.images.lazy import LazyImage
 
+    shorten_in_worker()
     with open(path, "rb", buffering=0) as file:
         data = file.read()
     return LazyImage.of_file(np.frombuffer(data, np.uint8).copy(), "RGB") or pil_loader(path)

@@ -12,9 +12,11 @@ import torchvision
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets.folder import default_loader
+from torchvision.transforms import v2
 
 import dali_torch as dt
 from dali_torch.formats.jpeg import crop
+from dali_torch.images import endings
 from dali_torch.images.tiles import Tiles
 from tests.gpu.photos import encode, odd_files, photo, sound_files, write_folder
 from tests.images.pictures import dataset_of, one_batch
@@ -149,6 +151,44 @@ def test_torchvisions_datasets_give_torchs_very_batches(tmp_path, options, decod
             assert folder.loader is default_loader
     torch.testing.assert_close(*passes, rtol=0, atol=0)
     assert options or len(decoded) == 9
+
+
+def hooked():
+    normalize = T.Normalize(0.5, 0.2)
+    normalize.register_forward_hook(lambda module, given, made: made.flip(-1))
+    return normalize
+
+
+STATS = (0.485, 0.456, 0.406), torch.tensor([0.229, 0.224, 0.225])
+ENDINGS = [
+    [T.ToTensor(), T.Normalize(*STATS, inplace=True)],
+    [T.PILToTensor(), T.ConvertImageDtype(torch.float32)],
+    [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(STATS[0], [1, 2, 3])],
+    [v2.ToImage(), v2.ToDtype(torch.float32), v2.ToPureTensor()],
+    [v2.ToImage(), v2.ToDtype(torch.float16, True)],
+    [T.Grayscale(), T.ToTensor()],
+    [T.ToTensor(), hooked()],
+    [T.PILToTensor()],
+    [],
+]
+
+
+def test_the_ends_of_composes_in_workers_are_torchvisions_to_the_bit():
+    class Endings(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2 * len(ENDINGS)
+
+        def __getitem__(self, index):
+            compose = (T, v2)[index % 2].Compose([T.CenterCrop((30, 41)), *ENDINGS[index // 2]])
+            ours, theirs = (compose(opener(FILES[0])) for opener in (dt.open_image, with_pillow))
+            if not torch.is_tensor(theirs):
+                return ours == theirs, 0
+            same = (type(ours), ours.stride(), ours.dtype) == (type(theirs), theirs.stride(), theirs.dtype)
+            return same and torch.equal(ours, theirs), sum(table is not None for table in endings._tables.values())
+
+    call = T.Compose.__call__
+    same, tables = zip(*DataLoader(Endings(), None, num_workers=1), strict=True)
+    assert all(same) and tables[7] == 4 and T.Compose.__call__ is call
 
 
 def test_torchs_workers_read_lazily_and_give_plain_pictures(tmp_path):

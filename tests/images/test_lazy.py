@@ -11,7 +11,9 @@ import PIL.Image
 import pytest
 import torch
 from PIL import ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps, ImageStat
+from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.transforms import functional as F1
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F2
 
 import dali_torch as dt
@@ -97,6 +99,7 @@ OTHERS = [
     lambda r, im: copy.deepcopy(im),
     lambda r, im: saved(im, r.choice(["PNG", "JPEG"])),
     lambda r, im: tv(r).pad(im, [2, 3], padding_mode=r.choice(["constant", "edge"])),
+    lambda r, im: v2.Pad(2, fill={PIL.Image.Image: 9, JpegImageFile: 99, "others": 0})(im),
     lambda r, im: tv(r).adjust_hue(im, 0.2),
     lambda r, im: tv(r).gaussian_blur(im, [3, 3]),
     lambda r, im: tv(r).five_crop(im, [3, 3])[r.randrange(5)],
