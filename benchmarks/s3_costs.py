@@ -25,12 +25,13 @@ from benchmarks import script
 from benchmarks.bucket import DELAY
 from benchmarks.contenders import ours
 from benchmarks.jobs import S3_PREFIX, SCRATCH
+from dali_torch.batch.selection import Selection
 from dali_torch.formats.tfrecord.framing import TFRecord
 from dali_torch.order.sampling import Deal, Epoch
 from dali_torch.order.schedule import RankSchedule
 from dali_torch.sources.records import Records
 from dali_torch.sources.shards import Shard
-from dali_torch.sources.tfrecord.reader import RecordReader
+from dali_torch.sources.tfrecord.reader import Examples, RecordReader
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import ReadAhead, budget
 from tests import s3
@@ -98,7 +99,7 @@ class Simulated(RecordReader):
         offsets = np.concatenate([[0], sizes.cumsum()])
         files = [File(f"s3://simulated/{number}", int(offsets[-1]), "") for number in range(SHARDS)]
         self.records = Records([Shard(file.uri, file, offsets, TFRecord()) for file in files], None)
-        super().__init__(self.records, dt.Record(), "simulated", replaces=False)
+        super().__init__(Examples(self.records), Selection(dt.Record()), replaces=False)
 
     def schedule(self, rank: int, world_size: int) -> RankSchedule:
         epoch = Epoch(0, 0, True, self.lanes(True, world_size, budget()))

@@ -146,9 +146,7 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
             noted := packed.read_labels(self.records.names, [file.size for file in self.records.files])
         ):
             return noted
-        maker = BatchMaker(self._reader_for(Selection(Int64(packed.LABEL_KEY)), False), Target())
-        pieces = np.split(np.arange(self.records.count), range(maker.grain, self.records.count, maker.grain))
-        return [label for ids in pieces for label in maker.make(Request(ids), Draws.at(0, ids)).batch.tolist()]
+        return read_all(self._reader_for(Selection(Int64(packed.LABEL_KEY)), False))
 
     def _count(self) -> int:
         return self.records.count
@@ -158,6 +156,13 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
 
     def __repr__(self) -> str:
         return f"TFRecordDataset({self.records.count} records in {self._name()})"
+
+
+def read_all(reader: Reader) -> list[Any]:
+    """The values of a reader that gives one tensor."""
+    maker = BatchMaker(reader, Target())
+    pieces = np.split(np.arange(reader.size), range(maker.grain, reader.size, maker.grain))
+    return [value for ids in pieces for value in maker.make(Request(ids), Draws.at(0, ids)).batch.tolist()]
 
 
 def _varies(feature: Keyed) -> bool:

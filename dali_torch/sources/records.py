@@ -81,15 +81,15 @@ class Records:
         else:
             self._index = JoinedIndex(np.concatenate([shard.offsets for shard in shards]))
         self.count, self._container = int(self.firsts[-1]), shards[0].container
-        self.mean_size = sum(file.size for file in self.files) / max(self.count, 1)
-        self.remote_bytes = sum(file.size for file in self.files if file.remote) / max(self.count, 1)
-        self.block = int(BLOCK_BYTES // max(self.mean_size, 1)) + 1
         self._remote, self._cache = np.array([file.remote for file in self.files]), cache
+        self._skipped = [shard.first for shard in shards]
+        sizes, count = np.array([shard.offsets[-1] - shard.offsets[0] for shard in shards]), max(self.count, 1)
+        self.mean_size, self.remote_bytes = int(sizes.sum()) / count, int(sizes[self._remote].sum()) / count
+        self.block = int(BLOCK_BYTES // max(self.mean_size, 1)) + 1
         self._inflated = {number: shard.inflated for number, shard in enumerate(shards) if shard.inflated}
         self._streamed = np.array([isinstance(file, Streamed) for file in self.files])
-        sizes = np.array([file.size for file in self.files])
         compressed = int(sizes[self._streamed].sum() + sizes[list(self._inflated)].sum())
-        fetched, count = int(sizes[self._remote & ~self._streamed].sum()), max(self.count, 1)
+        fetched = int(sizes[self._remote & ~self._streamed].sum())
         self.inflation = Inflation(compressed, compressed / count, fetched / count) if compressed else None
         self._damaged_at_source: set[int] = set()  # Shards whose inflated copy need not be checked for each bad record.
 
@@ -103,7 +103,7 @@ class Records:
 
     def locate(self, sample: int) -> tuple[str, int]:
         shard = self.extents(np.array([sample]))[0][0]
-        return self.names[shard], sample - int(self.firsts[shard])
+        return self.names[shard], sample - int(self.firsts[shard]) + self._skipped[shard]
 
     def remote_sizes(self, ids: I64) -> I64:
         shards, _, sizes = self.extents(ids)

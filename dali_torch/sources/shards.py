@@ -19,9 +19,9 @@ from dali_torch.native.jit import I64
 from dali_torch.storage.files import File
 from dali_torch.storage.parallel import Chunks, in_parallel
 
-_OPENERS = 32  # Threads that wait on small requests. Each holds a descriptor or two at a time.
+OPENERS = 32  # Threads that wait on small requests. Each holds a descriptor or two at a time.
 _BAR_DELAY = 1  # Seconds.
-_BUILDERS = 8  # Threads that scan whole files. Each holds a few chunks.
+BUILDERS = 8  # Threads that scan whole files. Each holds a few chunks.
 _WORTH_SHARING = 8 << 20  # Bytes of index.
 
 _Result = TypeVar("_Result")
@@ -37,6 +37,7 @@ class Shard:
     container: Container
     inflated: Inflated | None = None
     findings: Any = None  # The observer's, if the file was scanned.
+    first: int = 0  # The number in the file of record 0, where only some of its records are wanted.
 
 
 class SharedShards(list[Shard]):
@@ -65,7 +66,7 @@ def index_files(
         entry, index = CacheEntry(files[place], container, roots), index_of(place)
         return entry, index, index.size if index else entry.index_bytes()
 
-    known = in_parallel("Opening", identify, places, 0, _OPENERS)
+    known = in_parallel("Opening", identify, places, 0, OPENERS)
     entries, indexes = [entry for entry, _, _ in known], [index for _, index, _ in known]
     sharing = Sharing(entry.key + ascii(index).encode() for entry, index, _ in known)
 
@@ -82,10 +83,10 @@ def index_files(
 
     joined, found = None, []
     if sum(size for _, _, size in known) < _WORTH_SHARING:
-        found = in_parallel("Opening", look_up, places, 0, _OPENERS)
+        found = in_parallel("Opening", look_up, places, 0, OPENERS)
     else:
         with sharing.turn() as joined:  # Only the first rank reads the indexes.
-            if not joined and None not in (found := in_parallel("Opening", look_up, places, 0, _OPENERS)):
+            if not joined and None not in (found := in_parallel("Opening", look_up, places, 0, OPENERS)):
                 joined = _join(sharing, list(filter(None, found)))
     indexed = [] if joined else build_missing(found, files, build)
     if sum(each.offsets.nbytes for each in indexed) >= _WORTH_SHARING:
@@ -104,7 +105,7 @@ def build_missing(
     found: list[_Result | None],
     files: list[File],
     build: Callable[[int, Chunks], _Result | None],
-    threads: int = _BUILDERS,
+    threads: int = BUILDERS,
 ) -> list[_Result]:
     """Fill the gaps in what was `found` for each file. `build` gives None while another rank has locked that file."""
     while missing := [place for place, each in enumerate(found) if each is None]:

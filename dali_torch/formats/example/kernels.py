@@ -77,7 +77,7 @@ def _word(buffer: U8, at: int) -> Any:
 
 
 @inline
-def _varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
+def varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
     """The value at `at < end` and the position after it, which is past `end` if the varint is malformed."""
     word = _word(buffer, at)
     stops = ~word & _TOP_BITS
@@ -101,7 +101,7 @@ def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
     """`field` for every wire type, kept out of line. A group is skipped whole."""
     groups = 0
     while at < end:
-        word, start = _varint(buffer, at, end)
+        word, start = varint(buffer, at, end)
         tag = np.int64(word)
         wire, at = tag & 7, start
         if tag < 8 or tag >= 2**32 or wire > 5:
@@ -109,7 +109,7 @@ def _any_field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
         if wire == 0 or wire == 2:
             if start >= end:
                 break
-            word, at = _varint(buffer, start, end)
+            word, at = varint(buffer, start, end)
             if wire == 2:
                 if word > np.uint64(end):
                     break
@@ -175,7 +175,7 @@ def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words
 
 
 @inline
-def _locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, spans: I64, row: Any) -> bool:
+def locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, spans: I64, row: Any) -> bool:
     """Note each wanted key's last entry, from its first value on, or (0, 0). False if the record is malformed."""
     for number in range(spans.shape[1]):
         spans[row, number, 0] = spans[row, number, 1] = 0
@@ -219,7 +219,7 @@ def read_list(buffer: U8, at: int, end: int, width: int, offset: Any, out: U8, t
             if tag != _CHUNK and tag != _ONE_INT:
                 continue
             while start < at and to < limit:
-                value, start = _varint(buffer, start, at)
+                value, start = varint(buffer, start, at)
                 store_le64(out, to, value + offset)
                 to += 8
             if start > at or (start < at and buffer[np.uint64(at - 1)] >= 0x80):
@@ -294,7 +294,7 @@ def decode(
             start, size = starts[row], sizes[row]
             if start < 0 or size < 0 or size > len(buffer) - start:
                 return row, -1
-            if not _locate(buffer, start, start + size, lists, slots, words, spans, np.uint64(row & wrap)):
+            if not locate(buffer, start, start + size, lists, slots, words, spans, np.uint64(row & wrap)):
                 return row, -1
         for column in range(len(plan)):
             key, kind, width = np.uint64(plan[column, SPAN]), plan[column, KIND], plan[column, WIDTH]

@@ -17,7 +17,6 @@ from dali_torch.storage.paths import Finder, Paths, to_uri, to_uris
 _INDEX_SUFFIXES = (".idx", ".tfindex", ".index")
 _BESIDE_SUFFIXES = (".idx", ".tfindex")
 _NUMBERED = re.compile(r"(.*\D)(\d+)([-_]of[-_](\d+)[^/]*)")
-_MOST_SHARDS = 10**6  # A larger number is no count of shards.
 _SIDE_FILE = re.compile(
     r"(readme|license|licence|notice|\w+sums|_success|_started_\d+|_committed_\d+|thumbs\.db|desktop\.ini)"
     r"|.*(\.(json|ya?ml|pbtxt|txt|csv|md|rst|py|sh|log|lock|crc|md5|sha1|sha256)|_\$folder\$|[:\uf03a]Zone\.Identifier)",
@@ -76,7 +75,7 @@ def _check_shards(files: list[File], pattern: str) -> None:
     wanted = pattern.rpartition("/")[2]
     for (before, digits, after, count), numbers in sets.items():
         first = int(count in numbers and 0 not in numbers)  # Some tools count from 1.
-        if max(numbers) > count or len(numbers) >= count or count > _MOST_SHARDS:
+        if max(numbers) > count or len(numbers) >= count or count > tfds.MOST_SHARDS:
             continue
         in_folder = before.startswith(f"{pattern.removesuffix('/')}/")
         for number in sorted(set(range(first, first + count)) - numbers):

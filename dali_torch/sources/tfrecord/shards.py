@@ -20,12 +20,15 @@ _LARGE_INDEX = 64 << 20
 def open_shards(path: Paths, index_path: Paths | None = None, split: str | None = None) -> list[Shard]:
     """The shards of `path`, each with the user's index, checked, or else with one from the cache or a scan."""
     finder = Finder()
-    files = find_data(finder, path, split)
+    return index_records(finder, find_data(finder, path, split), index_path)
+
+
+def index_records(finder: Finder, files: list[File], index_path: Paths | None = None) -> list[Shard]:
     index_of = index_finder(finder, files, index_path)
-    return index_files(files, tfrecord.TFRecord(), index_of, stored_offsets, observer=Census)
+    return index_files(files, tfrecord.TFRecord(), index_of, _stored_offsets, observer=Census)
 
 
-def stored_offsets(file: File, index: File) -> I64 | None:
+def _stored_offsets(file: File, index: File) -> I64 | None:
     try:
         return _checked_offsets(file, index)
     except DataError:

@@ -1,0 +1,1 @@
+"""What TensorFlow Datasets writes: its description of features, its splits, and episodes."""

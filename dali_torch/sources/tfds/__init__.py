@@ -1,0 +1,1 @@
+"""Folders of TensorFlow Datasets, and the steps of their episodes."""
