@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dali_torch.errors import DataError
 from dali_torch.storage.store import Stamp
 from dali_torch.storage.stores import is_remote, store_of
+from dali_torch.storage.web.store import split_query
 
 CHUNK_BYTES = 8 << 20
 
@@ -30,7 +31,12 @@ class File:
 
     @property
     def name(self) -> str:
-        return self.uri.rpartition("/")[2]
+        return split_query(self.uri)[0].rpartition("/")[2]
+
+    def sibling(self, name: str) -> str:
+        """The URI of another file in its folder. A link's query is kept, since it may grant access to them all."""
+        path, query = split_query(self.uri)
+        return f"{path.rpartition('/')[0]}/{name}{query}"
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Exactly `size` bytes from `offset`; by default, all the rest."""

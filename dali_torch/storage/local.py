@@ -31,7 +31,7 @@ _RECHECK_SECONDS, _CHECKING_SECONDS = 1.0, 0.02  # Of each such period, at most 
 _SLOW_SECONDS, _OPENERS, _MOST_AHEAD = 0.00025, 16, 4096
 _SMALL_RECORD = 4096
 _MOST_MAPPINGS = 16_384  # A quarter of what Linux allows a process.
-_pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
+pread: Any = types.ExternalFunction("pread", types.intp(types.int32, types.uintp, types.intp, types.int64))
 read_buffer = Scratch(PrivateMemory)
 
 
@@ -53,7 +53,7 @@ def gather(descriptors: I64, offsets: I64, sizes: I64, buffer: U8, starts: I64) 
             if starts[first] + size > len(buffer):
                 return first
             to = buffer.ctypes.data + np.uintp(starts[first] + done)
-            count = _pread(np.int32(descriptors[first]), to, size - done, offsets[first] + done)
+            count = pread(np.int32(descriptors[first]), to, size - done, offsets[first] + done)
             if count <= 0:
                 while done >= sizes[first]:
                     first, done = first + 1, done - sizes[first]

@@ -17,6 +17,12 @@ THREADS = min((os.cpu_count() or 1) + 2, 16)  # Each holds a few chunks.
 Chunks = Callable[[File], Iterator[bytes]]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_local = threading.local()
+
+
+def current_progress() -> Callable[[int], None]:
+    """For work of `in_parallel` that reads by itself: it takes the bytes done, and raises once work must stop."""
+    return getattr(_local, "advance", lambda size: None)
 
 
 def in_parallel(
@@ -33,18 +39,21 @@ def in_parallel(
     """
     stop, counting = threading.Event(), threading.Lock()
 
+    def advance(size: int) -> None:
+        if stop.is_set():
+            raise CancelledError
+        if bar is not None:
+            with counting:
+                bar.update(size)
+
     def chunks(file: File) -> Iterator[bytes]:
         for chunk in file.chunks():
-            if stop.is_set():
-                raise CancelledError
+            advance(len(chunk))
             yield chunk
-            if bar is not None:
-                with counting:
-                    bar.update(len(chunk))
 
     shown = total and sys.stderr and sys.stderr.isatty()  # Even a disabled bar would leave a thread running.
     progress = tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=delay) if shown else nullcontext()
-    with progress as bar, ThreadPoolExecutor(threads, "dali_torch-open") as pool:
+    with progress as bar, ThreadPoolExecutor(threads, "dali_torch-open", setattr, (_local, "advance", advance)) as pool:
         try:
             return list(pool.map(lambda item: work(item, chunks), items))
         finally:

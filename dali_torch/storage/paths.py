@@ -7,8 +7,12 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
+
+from braceexpand import braceexpand
 
 from dali_torch.errors import DataError
 from dali_torch.storage.disk import local_error
@@ -19,10 +23,14 @@ from dali_torch.storage.stores import is_remote, store_of, to_uri
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+Filter = Callable[[str], bool]
 
 _WILDCARD = re.compile(r"[*?[]")
+_BRACE_RANGE = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)")
 _SHARDS = re.compile(r"(?P<stem>[^*?[]*)@(?P<count>[0-9]+)(?P<extension>\.[^*?[]*)?")
 _MISSING_SHOWN = 5
+_MOST_NAMES = 1_000_000  # Of one brace pattern.
+_LOOKUP_THREADS = 32
 # Looking up exact names in a folder of more pages than this takes a request for each name instead.
 _LOOKUP_PAGES = 10
 
@@ -40,12 +48,41 @@ class Finder:
     def __init__(self) -> None:
         self._listings = _Listings()
 
-    def find(self, path: Paths, keep: Callable[[str], bool] | None = None) -> list[File]:
-        """The files of a path, folder, glob or `name@N`, sorted; for a list, those of each entry in turn.
+    def find(self, path: Paths, keep: Filter | None = None, prefer: Filter | None = None) -> list[File]:
+        """The files of a path, folder, glob or `name@N`, sorted; for a list or a brace pattern, those of each in turn.
 
-        `keep` is asked about the name of each file that a folder or a glob matches, and about no other.
+        `keep` is asked about the name of each file that a folder or a glob matches, and about no other. If `prefer`
+        likes some of those that are kept, the rest are left out.
         """
-        return [file for uri in to_uris(path) for file in self._find(uri, keep)]
+        return [file for _, files in self.find_each(path, keep, prefer) for file in files]
+
+    def find_each(self, path: Paths, keep: Filter | None, prefer: Filter | None) -> list[tuple[str, list[File]]]:
+        """`find`, for each entry of a list or a brace pattern."""
+        uris = [name for uri in to_uris(path) for name in self._expanded(uri)]
+        find = partial(self._find, keep=keep, prefer=prefer)
+        found = list(map(find, uris[:2]))  # The second lists the folder, if that is allowed.
+        with ThreadPoolExecutor(_LOOKUP_THREADS, "dali_torch-open") as pool:
+            found += (pool.map if any(map(is_remote, uris)) else map)(find, uris[2:])  # type: ignore[operator]
+        return list(zip(uris, found, strict=True))
+
+    def _expanded(self, uri: str) -> list[str]:
+        """The names that a brace pattern stands for, as in a shell. A path that has braces in its name stays."""
+        for first, last in _BRACE_RANGE.findall(uri):  # The library would build the whole range first.
+            if len(first + last) > 36 or abs(int(last) - int(first)) >= _MOST_NAMES:
+                raise DataError(f"it stands for more than {_MOST_NAMES:,} names. Check its numbers.", uri)
+        try:
+            names = list(islice(braceexpand(uri, escape=False), _MOST_NAMES + 1)) if "{" in uri else [uri]
+        except ValueError:  # Its braces do not pair up.
+            return [uri]
+        if len(names) > _MOST_NAMES:
+            raise DataError(f"it stands for more than {_MOST_NAMES:,} names. Check its numbers.", uri)
+        if names == [uri]:
+            return names
+        braced, slash, _ = uri[uri.rindex("}") :].partition("/")
+        literal = uri[: uri.rindex("}")] + braced
+        if (not slash and self.get(literal)) or self._listings.has_folder(f"{literal}/"):
+            return [uri]
+        return names
 
     def get(self, uri: PathLike) -> File | None:
         """The file of exactly this name, if there is one."""
@@ -54,7 +91,10 @@ class Finder:
         except Denied:
             return None
 
-    def _find(self, uri: str, keep: Callable[[str], bool] | None) -> list[File]:
+    def is_folder(self, uri: PathLike) -> bool:
+        return self._listings.has_folder(to_uri(uri).removesuffix("/") + "/")
+
+    def _find(self, uri: str, keep: Filter | None, prefer: Filter | None) -> list[File]:
         folder, _, name = uri.rpartition("/")
         shards = _SHARDS.fullmatch(name)
         if is_remote(uri) and (shards or _WILDCARD.search(name)):
@@ -76,7 +116,8 @@ class Finder:
         kept = [match for match in matches if keep is None or keep(match.rpartition("/")[2])]
         if not kept:
             raise _nothing(uri, matches)
-        return [self._listings.listed(match) for match in kept]
+        preferred = [match for match in kept if prefer and prefer(match.rpartition("/")[2])]
+        return [self._listings.listed(match) for match in preferred or kept]
 
     def _shards(self, folder: str, pattern: re.Match[str]) -> list[File]:
         count, extension = int(pattern["count"]), pattern["extension"] or ""

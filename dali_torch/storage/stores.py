@@ -8,9 +8,11 @@ from dali_torch.storage.disk import Disk
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.s3.store import S3
 from dali_torch.storage.store import Store
+from dali_torch.storage.web.services import Azure, Google, Hub
+from dali_torch.storage.web.store import Web
 
 _DISK = Disk()
-_REMOTE: dict[str, Store] = {"s3": S3()}
+_REMOTE: dict[str, Store] = {"s3": S3(), "gs": Google(), "az": Azure(), "hf": Hub(), "https": Web(), "http": Web()}
 
 
 def to_uri(path: str | os.PathLike[str]) -> str:
@@ -22,8 +24,10 @@ def to_uri(path: str | os.PathLike[str]) -> str:
     if match and (scheme := match[1].lower()) in _REMOTE:
         return _REMOTE[scheme].canonical(f"{scheme}://{text[match.end() :]}")
     if match and match[2] == "//" and not os.path.exists(text):
-        known = " or ".join(f"{scheme}://" for scheme in _REMOTE)
-        raise DataError(f"{match[0]} paths are not supported. Give a local path, or one that begins with {known}.")
+        known = ", ".join(f"{scheme}://" for scheme in _REMOTE)
+        raise DataError(
+            f"{match[0]} paths are not supported. Give a local path, or one that begins with one of {known}."
+        )
     return _DISK.canonical(text)
 
 

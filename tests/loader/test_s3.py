@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 
 import dali_torch as dt
-from dali_torch.storage.s3 import store as s3
+from dali_torch.storage import requests
 from tests.records import example, write_index, write_records
 from tests.s3 import SECRET_KEY, Bucket, free_port
 from tests.s3_proxy import TRANSIENT_FAULTS
@@ -70,7 +70,7 @@ def remote(uploaded, proxy):
 @pytest.fixture(autouse=True)
 def budget(monkeypatch):
     """By default a window holds about 40 of the small records."""
-    monkeypatch.setattr(s3, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setenv("DALI_TORCH_READ_AHEAD_MB", "0.1")
     return lambda megabytes: monkeypatch.setenv("DALI_TORCH_READ_AHEAD_MB", str(megabytes))
 

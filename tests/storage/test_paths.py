@@ -131,7 +131,10 @@ def test_links(tmp_path):
     [
         ("", "empty"),
         ([], "empty"),
-        ("gs://bucket/a", "gs:// paths are not supported"),
+        ("ftp://127.0.0.1/a", "ftp:// paths are not supported"),
+        ("https://me:hunter2@127.0.0.1/a", "cannot hold a password"),
+        ("az://me:hunter2@container/a", "no account or credentials"),
+        ("a-{0..99999999999}.tar", "more than 1,000,000 names"),
         ("s3://", "no bucket"),
         ("s3://id:hunter2@bucket/a", "cannot hold credentials"),
         ("s3://id:hunter2/x@bucket/a", "cannot hold credentials"),

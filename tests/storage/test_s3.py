@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from dali_torch.errors import DataError
+from dali_torch.storage import requests
 from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder
 from dali_torch.storage.s3 import client as s3_client
@@ -31,7 +32,7 @@ DATA = random.Random(0).randbytes(200_000)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(s3, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +114,7 @@ def test_retries_are_bounded(file, proxy, fault, cause):
 
 def test_pauses_grow_to_a_bound(file, proxy, monkeypatch):
     pauses = []
-    monkeypatch.setattr(s3, "FIRST_PAUSE_SECONDS", 1)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 1)
     monkeypatch.setattr("dali_torch.storage.stop.Stop.pause", lambda _, seconds=0: seconds and pauses.append(seconds))
     proxy.inject("503", 7)
     assert file.read() == DATA

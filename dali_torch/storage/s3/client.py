@@ -10,10 +10,9 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import InvalidConfigError
 
-from dali_torch.environment import positive_number, switch
+from dali_torch.environment import switch
+from dali_torch.storage.requests import CONNECTIONS, stall_seconds
 
-CONNECTIONS = 64
-TIMEOUT_SECONDS = 20
 _VARIABLES = ("AWS_", "DALI_TORCH_S3_")  # How the names of those that a client depends on begin.
 
 
@@ -21,7 +20,7 @@ class Client:
     """Connections to one endpoint, with one source of credentials. Thread-safe, but not fork-safe."""
 
     def __init__(self, had_credentials: bool) -> None:
-        self.timeout = positive_number("DALI_TORCH_S3_TIMEOUT", TIMEOUT_SECONDS)
+        self.timeout = stall_seconds()
         session = boto3.Session()
         self.anonymous = session.get_credentials() is None
         self.had_credentials = had_credentials or not self.anonymous  # whether it or a client before it found some

@@ -9,14 +9,13 @@ import http.client
 import re
 import socket
 import ssl
-from dataclasses import dataclass
 
 import urllib3.exceptions
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
-from dali_torch.errors import DataError
-from dali_torch.storage.errors import Changed, Denied, NotFound, StoreFault, Unsupported, changed
+from dali_torch.storage.errors import Changed, Denied, NotFound, StoreFault, Unsupported
+from dali_torch.storage.requests import Fault, is_transient
 
 FAULTS = (
     boto.ClientError,
@@ -37,24 +36,6 @@ _UNREACHABLE = (boto.ConnectionError, ConnectionRefusedError, socket.gaierror)
 _BROKEN = (boto.HTTPClientError, boto.IncompleteReadError)
 _NO_CREDENTIALS = (boto.CredentialRetrievalError, boto.MetadataRetrievalError, boto.NoCredentialsError)
 _CHECK_ENDPOINT = "Check AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL and the network."
-
-
-@dataclass(frozen=True)
-class Fault:
-    cause: str
-    kind: type[DataError] = StoreFault
-    transient: bool = False
-    expired: bool = False
-    unreachable: bool = False
-
-    def error(self, uri: str, attempts: int) -> DataError:
-        if self.kind is Changed:
-            return changed(uri)
-        return self.kind(f"after {attempts} attempts, {self.cause}" if self.transient else self.cause, uri)
-
-
-def _is_transient(status: int, code: str) -> bool:
-    return status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY | _EXPIRED
 
 
 def diagnose(error: Exception, server: str = "the source of credentials", anonymous: bool = False) -> Fault:
@@ -87,7 +68,7 @@ def _refusal(error: boto.ClientError, server: str, anonymous: bool) -> Fault:
     answer = f"{server} answered {status}" + ("" if code == str(status) else f" {code}")
     if code in _EXPIRED:
         return Fault(f"{answer}: the credentials seem to have expired. Renew them.", transient=True, expired=True)
-    if _is_transient(status, code):
+    if is_transient(status) or code in _BUSY:
         return Fault(f"{answer}: it is failing or overloaded. Try again later.", transient=True)
     if status in (412, 416):
         return Fault(answer, Changed)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import random
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -13,24 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dali_torch.environment import positive_number
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Denied, NotFound, Unsupported, changed
+from dali_torch.storage.requests import ATTEMPTS_IF_NEVER_REACHED, back_off, fill, most_attempts, pieces, plain_etag
 from dali_torch.storage.stop import current_stop
 from dali_torch.storage.store import Page, Stamp
 
 if TYPE_CHECKING:
     from dali_torch.storage.s3.client import Client
 
-ATTEMPTS = 10
-ATTEMPTS_IF_NEVER_REACHED = 3
 LOOK_UPS_IF_NEVER_FOUND = 4  # of credentials, when an unsigned request is denied
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 8.0
-_LEAST_PROGRESS = 16 << 10  # bytes of a body that must arrive within each timeout
-_PIECE = 1 << 20
 
 _T = TypeVar("_T")
-_jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs in forked processes
 _reached: set[str] = set()  # endpoints that have answered, and so are worth waiting for
 
 
@@ -72,7 +64,7 @@ class S3:
             return None
         if "ContentLength" not in reply:
             raise DataError("the server gave no size for it, as S3 would. Check the endpoint.", uri)
-        return Stamp(reply["ContentLength"], _version(reply.get("ETag", "")))
+        return Stamp(reply["ContentLength"], plain_etag(reply.get("ETag", "")))
 
     def read_into(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> None:
         _retry(uri, partial(_read_once, uri, *stamp, offset, view))
@@ -103,15 +95,13 @@ def _split(uri: str) -> tuple[str, str]:
 def _page(reply: dict[str, Any], prefix: str) -> Page:
     objects = (entry for entry in reply.get("Contents", ()) if not entry["Key"].endswith("/"))
     return Page(
-        {entry["Key"].removeprefix(prefix): Stamp(entry["Size"], _version(entry.get("ETag", ""))) for entry in objects},
+        {
+            entry["Key"].removeprefix(prefix): Stamp(entry["Size"], plain_etag(entry.get("ETag", "")))
+            for entry in objects
+        },
         [entry["Prefix"].removeprefix(prefix)[:-1] for entry in reply.get("CommonPrefixes", ())],
         last=not reply.get("IsTruncated"),
     )
-
-
-def _version(etag: str) -> str:
-    """Stores quote an ETag in some replies and not in others."""
-    return etag.removeprefix("W/").strip('"')
 
 
 def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview, client: Client) -> None:
@@ -121,28 +111,13 @@ def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview,
         # With no Content-Range, the server has ignored our range and is sending the whole object.
         span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.get("ContentRange", ""))
         start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.get("ContentLength") or size)
-        if total != size or (version and _version(reply.get("ETag") or version) != version):
+        if total != size or (version and plain_etag(reply.get("ETag") or version) != version):
             raise changed(uri)  # the server has ignored If-Match
         if start > offset:
             raise ConnectionError("another range was sent")
-        for _ in _pieces(stream, offset - start, client.timeout):
+        for _ in pieces(stream, offset - start, client.timeout):
             pass
-        for piece in _pieces(stream, len(view), client.timeout):
-            view[: len(piece)], view = piece, view[len(piece) :]
-
-
-def _pieces(stream: Any, count: int, timeout: float) -> Iterator[bytes]:
-    """The next `count` bytes of a body. One that only trickles counts as stalled, as a silent one does."""
-    deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
-    while count:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        if not (piece := stream.read1(min(count, _PIECE), decode_content=False)):
-            raise ConnectionError("the body ended early")
-        yield piece
-        count, owed = count - len(piece), owed - len(piece)
-        if owed <= 0:
-            deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
+        fill(view, stream, client.timeout)
 
 
 def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
@@ -150,7 +125,7 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
     from dali_torch.storage.s3 import client as s3_client
     from dali_torch.storage.s3.faults import FAULTS, diagnose
 
-    attempts = positive_number("DALI_TORCH_S3_ATTEMPTS", ATTEMPTS)
+    attempts = most_attempts()
     attempt, stop = 0, current_stop()
     while True:
         stop.pause()
@@ -177,6 +152,4 @@ def _retry(uri: str, request: Callable[[Client], _T]) -> _T:
             raise fault.error(uri, attempt)
         if fault.expired and client:
             s3_client.forget(client)
-        if attempt > 1:  # the usual first fault is an idle connection that the server has closed
-            pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt - 2, 16), LONGEST_PAUSE_SECONDS)
-            stop.pause(pause * _jitter.uniform(0.5, 1))
+        back_off(attempt)
