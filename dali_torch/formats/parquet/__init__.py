@@ -1,0 +1,1 @@
+"""Parquet, through pyarrow. Importing any module here needs the extra `parquet`."""

@@ -1,0 +1,1 @@
+"""Parquet files: finding them, and reading their rows in any order."""

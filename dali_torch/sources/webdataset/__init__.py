@@ -1,0 +1,1 @@
+"""Tar shards: finding them, indexing them and reading their samples."""
