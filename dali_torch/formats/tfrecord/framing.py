@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +10,7 @@ import numpy as np
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.compression import begins_compressed, too_many_records
 from dali_torch.formats.container import SNIFF_SIZE
+from dali_torch.formats.lookalikes import seems_to_be
 from dali_torch.formats.tfrecord.crc import masked_crc, masked_crc_of_word
 from dali_torch.native.jit import I64, U8, Mask, inline, kernel, load_le32, load_le64
 
@@ -25,24 +25,6 @@ _CAUSES = {
     _WRONG_SIZE: "its stored length is not the one in the index. Make the index again, or leave it out.",
     _BAD_PAYLOAD: f"the checksum of its payload is wrong, so the file is damaged. {_COPY_AGAIN}",
     _TOO_LARGE: f"it is larger than the limit of {MAX_PAYLOAD >> 30} GiB a record. Write it as several records.",
-}
-
-_LOOKALIKES = {
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data",
-    rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch the data",
-    rb"(?i)\s*<(!doctype|html|head|body|\?xml|error)": "an HTML or XML page from a failed download. Fetch it again",
-    rb"\d+[ \t]+\d+[ \t]*(\r|\n|\Z)": "an index. Pass it as index_path, and the data as path",
-    rb'\s*[\[{]\s*[\[{"]': "JSON. Narrow the path to the record files",
-    rb"PK\x03\x04": "a zip archive. Unpack it first",
-    rb"(?s).{257}ustar": "a tar archive. Unpack it first",
-    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|\x04\x22\x4d\x18": "compressed, but not by GZIP or ZLIB. Decompress it first",
-    rb"PAR1": "a Parquet file. Convert it to TFRecords first",
-    rb"ARROW1": "an Arrow file. Convert it to TFRecords first",
-    rb"\x89HDF": "an HDF5 file. Convert it to TFRecords first",
-    rb"\x93NUMPY": "a NumPy array. Convert it to TFRecords first",
-    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord or Riegeli file. Convert it to TFRecords first",
-    rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG": "a picture. Use ImageFolder for folders of pictures",
-    rb"[\t\r\n -~]{12,}\Z": "text. Narrow the path to the record files",
 }
 
 
@@ -195,9 +177,8 @@ def is_compressed(head: bytes, name: str) -> bool:
 def _not_records(head: bytes, name: str) -> DataError:
     if _record_ends(head[:HEADER])[1] == _TOO_LARGE:
         return DataError(_CAUSES[_TOO_LARGE], name, 0)
-    for pattern, what in _LOOKALIKES.items():
-        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")):
-            return DataError(f"this is not a TFRecord file. It seems to be {what}.", name)
+    if what := seems_to_be(head):
+        return DataError(f"this is not a TFRecord file. It seems to be {what}.", name)
     fault = "the file ends inside its header" if len(head) < HEADER else "the checksum of its length is wrong"
     return DataError(f"{fault}, so the file is damaged or is not a TFRecord file. {_COPY_AGAIN}", name, 0)
 

@@ -34,6 +34,14 @@ def find_data(finder: Finder, path: Paths, split: str | None = None) -> list[Fil
     return [file for uri in to_uris(path) for file in _entry_files(finder, uri, split)]
 
 
+def find_named(finder: Finder, path: Paths, named: Callable[[str], bool]) -> list[File]:
+    """For a format whose files have an ending: where a folder or a glob has some so `named`, the rest describe them."""
+    found = finder.find_each(path, is_data, named)
+    for uri, files in found:
+        check_shards(files, uri)
+    return [file for _, files in found for file in files]
+
+
 def _entry_files(finder: Finder, uri: str, split: str | None) -> list[File]:
     matched: set[str] = set()
 
@@ -48,7 +56,7 @@ def _entry_files(finder: Finder, uri: str, split: str | None) -> list[File]:
             return chosen
         if split is not None:
             raise NotFound(f"split= needs a TFDS folder, which holds {tfds.INFO}. Check the path.", uri)
-    _check_shards(files, uri if matched else "")
+    check_shards(files, uri if matched else "")
     return files
 
 
@@ -67,7 +75,7 @@ def _find(finder: Finder, uri: str, keep: Callable[[str], bool]) -> list[File]:
         raise
 
 
-def _check_shards(files: list[File], pattern: str) -> None:
+def check_shards(files: list[File], pattern: str) -> None:
     """Raises if a numbered shard is missing that the folder or glob would have matched."""
     sets: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
     for match in filter(None, (_NUMBERED.fullmatch(file.uri) for file in files if pattern)):
@@ -110,8 +118,7 @@ def _first(finder: Finder, uris: list[str]) -> File | None:
 
 
 def _beside(finder: Finder, file: File) -> File | None:
-    folder = file.uri.removesuffix(file.name)
-    return _first(finder, [folder + stem + suffix for stem in _stems(file.name) for suffix in _BESIDE_SUFFIXES])
+    return _first(finder, [file.sibling(stem + suffix) for stem in _stems(file.name) for suffix in _BESIDE_SUFFIXES])
 
 
 def _by_pattern(finder: Finder, file: File, pattern: str) -> File:
