@@ -24,6 +24,8 @@ def sample() -> tuple[dict[str, Any], list[bytes]]:
     """The annotations, and the file of each of their pictures."""
     with tarfile.open(Path(os.environ["DALI_TORCH_TEST_DATA"]) / "coco-sample.tar") as tar:
         content = json.load(tar.extractfile("annotations/instances_train2017.json"))
+        annotated = {each["image_id"] for each in content["annotations"]}  # torchvision's SSD recipe needs boxes.
+        content["images"] = [image for image in content["images"] if image["id"] in annotated]
         return content, [tar.extractfile(f"train2017/{image['file_name']}").read() for image in content["images"]]
 
 
