@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
-from typing import Any
+from functools import cache, lru_cache, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -28,7 +28,17 @@ _STEPS = {
     "Normalize": ("mean", "std"),
 }
 _MOST_TABLES = 64
-_tables: dict[str, Tensor | None] = {}
+
+
+class _Table(NamedTuple):
+    """What some steps make of each level of each channel, and the layout and class of their result."""
+
+    levels: F32
+    channels_last: bool
+    kind: type
+
+
+_tables: dict[object, _Table | None] = {}
 
 
 @kernel
@@ -44,35 +54,52 @@ def _look_up(pixels: U32, table: F32, channels_last: bool, out: F32) -> None:
 def _is_known(step: Any) -> bool:
     if type(step).__name__ not in _STEPS or not type(step).__module__.startswith("torchvision."):
         return False
+    own = vars(step)  # A replaced method or a new hook changes one of these sizes.
+    return _is_unaltered(step, len(own), len(own.get("_forward_hooks", ())), len(own.get("_forward_pre_hooks", ())))
+
+
+@lru_cache(maxsize=_MOST_TABLES)
+def _is_unaltered(step: Any, *sizes: int) -> bool:
     from dali_torch.images.torchvision import is_altered
 
     return not is_altered(step)
 
 
-def _table(steps: Sequence[Any]) -> Tensor | None:
-    """What the steps make of a picture with each level once, if that is float32."""
+def _hashable(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+    return (
+        tuple(map(_hashable, value))
+        if isinstance(value, (list, tuple))
+        else repr(value)
+        if type(value) is dict
+        else value
+    )
+
+
+def _table(steps: Sequence[Any]) -> _Table | None:
+    """None unless the steps give float32."""
     values = [getattr(step, name) for step in steps for name in _STEPS[type(step).__name__]]
-    exact = [value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value for value in values]
-    key = repr((list(map(type, steps)), exact, torch.get_default_dtype()))
+    key = *map(type, steps), _hashable(values), torch.get_default_dtype()
     if key not in _tables and len(_tables) < _MOST_TABLES:
         made: Any = PIL.Image.frombytes("L", (16, 16), bytes(range(256))).convert("RGB")
         for step in steps:
             made = step(made)
-        usable = isinstance(made, Tensor) and (made.dtype, made.shape) == (torch.float32, (3, 16, 16))
-        _tables[key] = made if usable and not made.requires_grad else None
+        _tables[key] = None
+        if isinstance(made, Tensor) and (made.dtype, made.shape) == (torch.float32, (3, 16, 16)):
+            _tables[key] = _Table(made.detach().numpy().reshape(3, 256).copy(), not made.is_contiguous(), type(made))
     return _tables.get(key)
 
 
 def _ending(steps: Sequence[Any], picture: Any) -> Any:
-    if not (type(picture) is LazyImage and picture.mode == "RGB" and (table := _table(steps)) is not None):
+    if not (type(picture) is LazyImage and picture.mode == "RGB" and (table := _table(steps))):
         for step in steps:
             picture = step(picture)
         return picture
-    (width, height), last, levels = picture.size, not table.is_contiguous(), table.numpy().reshape(3, 256)
-    out = np.empty((height, width, 3) if last else (3, height, width), np.float32)
-    _look_up(picture.pixels(), np.ascontiguousarray(levels), last, out.reshape(-1))
-    made = torch.from_numpy(out.transpose(2, 0, 1) if last else out)
-    return made if type(table) is Tensor else made.as_subclass(type(table))
+    width, height = picture.size
+    out = np.empty((height, width, 3) if table.channels_last else (3, height, width), np.float32)
+    _look_up(picture.pixels(), table.levels, table.channels_last, out.reshape(-1))
+    made = torch.from_numpy(out.transpose(2, 0, 1) if table.channels_last else out)
+    return made if table.kind is Tensor else made.as_subclass(table.kind)
 
 
 def _shortened(call: Callable[..., Any]) -> Callable[..., Any]:
