@@ -14,6 +14,7 @@ from docs import reference
 from tests.cifar import write_archive
 from tests.records import example, write_records
 from tests.sources import jpeg, labels
+from tests.tfds.manual import write_manual_data
 
 DOCS = Path(__file__).parents[1] / "docs"
 PUBLIC = dict(reference.public())
@@ -29,6 +30,7 @@ def folder(tmp_path, monkeypatch):
     for number in range(12):
         (kind := Path("pictures", ("cat", "dog")[number // 6])).mkdir(parents=True, exist_ok=True)
         (kind / f"{number % 6}.jpg").write_bytes(jpeg(number))
+    write_manual_data()
     for name in ("CIFAR10", "CIFAR100"):
         write_archive("cifar", name)
 
