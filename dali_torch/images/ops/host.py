@@ -50,15 +50,24 @@ def blend_with_level(images: U8, levels: F32, factors: F32) -> None:
             values[at] = _blended(values[at], level, factor)
 
 
+@inline
+def sum_of_greys(image: U8, pillow: bool) -> Any:
+    red, green, blue, total = image[0], image[len(image) // 2], image[-1], np.int64(0)
+    for at in range(len(red)):
+        total += np.int32(_luma(red[at], green[at], blue[at], pillow) if len(image) == 3 else f32(red[at]))
+    return total
+
+
+@inline
+def mean_of(total: Any, count: int, pillow: bool) -> Any:
+    return f32((total + count // 2) // count) if pillow else f32(total) / f32(count)
+
+
 @kernel
 def mean_grey(images: U8, pillow: bool) -> F32:
-    means, count = np.empty(len(images), np.float32), images.shape[2]
+    means = np.empty(len(images), np.float32)
     for row in range(len(images)):
-        red, green, blue, total = images[row, 0], images[row, images.shape[1] // 2], images[row, -1], 0
-        for at in range(count):
-            grey: Any = np.int32(_luma(red[at], green[at], blue[at], pillow) if images.shape[1] == 3 else f32(red[at]))
-            total += grey
-        means[row] = f32((total + count // 2) // count) if pillow else f32(total) / f32(count)
+        means[row] = mean_of(sum_of_greys(images[row], pillow), images.shape[2], pillow)
     return means
 
 
