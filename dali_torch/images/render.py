@@ -23,7 +23,7 @@ from dali_torch.images.window import (
     tap_count,
     taps,
 )
-from dali_torch.native.jit import F32, I32, I64, U8, U32, borrowed, inline, kernel, load_le32, prefetch
+from dali_torch.native.jit import F32, I32, I64, U8, U32, borrowed, copy_bytes, inline, kernel, load_le32, prefetch
 from dali_torch.native.vector import (
     LANES,
     add_pairs,
@@ -159,15 +159,15 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts:
         source, pixel_bytes = _pack(source, count, pixel_bytes, 0), 4
     for pixel in range(len(columns)):
         starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
-    # Pixels [first, last) are neighbours in an RGB source, as all but the padding are in a crop. They go 16 at a time.
-    width = len(starts)
+    # Pixels [first, last) are neighbours in the source, as all but the padding are in a crop. They go 16 at a time.
+    width, out = len(starts), pixels.view(np.uint8)
     first = last = width // 2
-    step = -3 if window[1, FLIP] else 3
+    step = -pixel_bytes if window[1, FLIP] else pixel_bytes
     while first > 0 and columns[first - 1] >= 0 and starts[first] - starts[first - 1] == step:
         first -= 1
     while last < width and columns[last] >= 0 and starts[last] == starts[first] + (last - first) * step:
         last += 1
-    if pixel_bytes != 3 or last - first < LANES:
+    if step not in (3, -3, 4) or last - first < LANES:
         first = last = 0
     before = after = False  # Whether there is anything but constant padding to either side.
     for pixel in range(width):
@@ -178,7 +178,10 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts:
         for block in range(first, last, LANES):
             pixel = min(block, last - LANES)
             lowest = starts[np.uint64(pixel + LANES - 1 if step < 0 else pixel)]
-            pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
+            if step == 4:
+                copy_bytes(out, 4 * (row * width + pixel), source, line + lowest, 4 * LANES)
+            else:
+                pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
         for pixel in range(first if before else 0):
             pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[pixel])
         for pixel in range(last, width if after else 0):
@@ -252,6 +255,10 @@ def unpack(pixels: U32, rescale: F32, channels_last: bool, out: NDArray[Any]) ->
             streamed = len(pixels) // LANES * LANES
             for at in range(0, streamed, LANES):
                 stream_channel(plane, pixels, at, np.int32(channel), scale, shift)
+        elif out.itemsize == 1 and scale == 1 and shift == 0:
+            streamed = len(pixels) // LANES * LANES
+            for at in range(0, streamed, LANES):
+                store_bytes(plane, at, load_ints(pixels, at) >> 8 * channel)
         for at in range(streamed, len(pixels)):
             plane[np.uint64(at)] = _value(pixels[np.uint64(at)], channel, scale, shift)
 

@@ -1,6 +1,6 @@
 """A vector of 16 int32s for numba kernels. LLVM maps it to whatever SIMD the CPU has.
 
-It has `+`, `-`, `*`, `|`, `<<` and `>>`, with another vector or an integer on the right. They wrap round.
+It has `+`, `-`, `*`, `|`, `&`, `<<` and `>>`, with another vector or an integer on the right. They wrap round.
 """
 
 from __future__ import annotations
@@ -58,7 +58,15 @@ def _define(operation: Any, instruction: str) -> None:
         return getattr(builder, instruction)(left, right)
 
 
-for _name, _instruction in {"add": "", "sub": "", "mul": "", "or_": "", "lshift": "shl", "rshift": "ashr"}.items():
+for _name, _instruction in {
+    "add": "",
+    "sub": "",
+    "mul": "",
+    "or_": "",
+    "and_": "",
+    "lshift": "shl",
+    "rshift": "ashr",
+}.items():
     _define(getattr(operator, _name), _instruction or _name)
 
 
@@ -90,6 +98,18 @@ def load_ints(_: Any, data: Any, at: Any) -> Any:
 def load_bytes(_: Any, data: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         loaded = builder.load(address(context, builder, data, args[0], args[1], LANES, _BYTES), align=1)
+        return builder.zext(loaded, _INTS)
+
+    return _vector(data, types.int64), emit
+
+
+@intrinsic
+def load_pairs(_: Any, data: Any, at: Any) -> Any:
+    """Load 32 bytes, two to a lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        loaded = builder.load(address(context, builder, data, args[0], args[1], 2 * LANES, shorts), align=1)
         return builder.zext(loaded, _INTS)
 
     return _vector(data, types.int64), emit

@@ -6,6 +6,8 @@ Its first 8 or 16 lines hold the luma, and 8 lines follow for each colour. `_wri
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from dali_torch.formats.jpeg import region as part
@@ -23,8 +25,17 @@ from dali_torch.formats.jpeg.header import (
     read_steps,
 )
 from dali_torch.formats.jpeg.seek import bits_until, restart, restarts_at, restore, row_entries, tile_mcus
-from dali_torch.native.jit import I16, I32, I64, U8, U32, U64, inline, kernel
-from dali_torch.native.vector import LANES, aligned, load_bytes, store_ints, to_level
+from dali_torch.native.jit import I16, I32, I64, U8, U32, U64, borrowed, inline, kernel
+from dali_torch.native.vector import (
+    LANES,
+    aligned,
+    load_bytes,
+    load_ints,
+    load_pairs,
+    store_interleaved,
+    store_ints,
+    to_level,
+)
 
 UNFIT = -1  # From `decode`: the picture needs another decoder.
 _SPARE = 4096  # Lets this file and the resize read and write whole vectors at the end of the last row.
@@ -102,51 +113,68 @@ def _line(y: int, halved: int, pitch: int, columns: int) -> int:
 
 
 @inline
-def _upsample(planes: U8, near: int, far: int, y: int, region: I64, sums: I16, out: U8) -> None:
-    """A row of one colour by libjpeg's triangle filter, from the nearest row of samples and the next nearest."""
-    count = min(8 * region[part.COLUMNS], region[part.LAST_COLUMN] + 1)
-    for x in range(count):
-        sums[np.uint64(x + 1)] = 3 * planes[np.uint64(near + x)] + planes[np.uint64(far + x)]
-    if not region[part.WIDE]:
-        for x in range(count):
-            out[x] = sums[np.uint64(x + 1)] + 1 + (y & 1) >> 2
-        return
-    sums[0], sums[count + 1] = sums[1], sums[count]
-    even, odd = (8, 7) if region[part.TALL] else (4, 8)
-    for x in range(count):
-        own = 3 * sums[np.uint64(x + 1)]
-        out[np.uint64(2 * x)] = np.uint16(own + sums[x] + even) >> 4
-        out[np.uint64(2 * x + 1)] = np.uint16(own + sums[np.uint64(x + 2)] + odd) >> 4
+def _blend_rows(planes: U8, near: int, far: int, count: int, sums: I32, at: int) -> None:
+    """One colour down the picture, by libjpeg's triangle filter: from the nearest row of samples and the next nearest.
+
+    `count` sums go to `sums[at:]`, with the first and the last repeated beside them.
+    """
+    for x in range(0, count, LANES):
+        store_ints(sums, at + x, load_bytes(planes, near + x) * 3 + load_bytes(planes, far + x))
+    sums[at - 1], sums[at + count] = sums[at], sums[at + count - 1]
 
 
 @inline
-def _convert(planes: U8, luma: int, blues: U8, blue: int, reds: U8, red: int, pixels: I32, at: int, width: int) -> None:
-    for x in range(0, width, LANES):  # The last may run into the next row, which is written later.
-        grey = (load_bytes(planes, luma + x) << 16) + 32768
-        cb, cr = load_bytes(blues, blue + x) - 128, load_bytes(reds, red + x) - 128
-        green = to_level(grey - cb * 22554 - cr * 46802 >> 16)
-        packed = to_level(grey + cr * 91881 >> 16) | green << 8 | to_level(grey + cb * 116130 >> 16) << 16
-        store_ints(pixels, at + x, packed)
+def _packed(luma: Any, blue: Any, red: Any) -> Any:
+    grey, cb, cr = (luma << 16) + 32768, blue - 128, red - 128
+    green = to_level(grey - cb * 22554 - cr * 46802 >> 16)
+    return to_level(grey + cr * 91881 >> 16) | green << 8 | to_level(grey + cb * 116130 >> 16) << 16
+
+
+@inline
+def _across(sums: I32, sample: int, odd: int, tall: int) -> Any:
+    """One colour of every other pixel, which is an odd or an even one, from the sum at `sample` on."""
+    bias = 8 - odd if tall else 4 + 4 * odd
+    return load_ints(sums, sample) * 3 + load_ints(sums, sample + 2 * odd - 1) + bias >> 4
+
+
+@inline
+def _convert_wide(lumas: U8, sums: I32, blue: int, red: int, odd: int, tall: int, out: U8, width: int) -> None:
+    """A row that has half as many colour samples as pixels. `odd` says whether it begins with a sample's second."""
+    for x in range(0, width + 1 >> 1, LANES):
+        pairs = load_pairs(lumas, 2 * x)
+        first = _packed(pairs & 255, _across(sums, blue + x, odd, tall), _across(sums, red + x, odd, tall))
+        cb, cr = _across(sums, blue + x + odd, 1 - odd, tall), _across(sums, red + x + odd, 1 - odd, tall)
+        store_interleaved(out, 8 * x, first, _packed(pairs >> 8, cb, cr))
 
 
 @kernel
 def _write_pixels(header: I64, region: I64, planes: U8, pitch: int, height: int, width: int, pixels: I32) -> None:
+    """A row's last vector may run into the next row, which is written later."""
     columns, left, wide, tall = 8 * region[part.COLUMNS], region[part.LEFT], region[part.WIDE], region[part.TALL]
-    sums, blue, red = np.empty(columns + 2, np.int16), (8 << tall) * pitch, ((8 << tall) + 8) * pitch
-    blues, reds = np.empty(2 * columns + LANES, np.uint8), np.empty(2 * columns + LANES, np.uint8)
+    blue, red, count = (8 << tall) * pitch, ((8 << tall) + 8) * pitch, min(columns, region[part.LAST_COLUMN] + 1)
+    blues, reds = LANES, columns + 3 * LANES  # Their places in `sums`.
+    sums, planes, out = aligned(2 * reds), borrowed(planes), borrowed(pixels.view(np.uint8))
     for row in range(height):
-        y = region[part.TOP] + row
+        y, at = region[part.TOP] + row, row * width
         luma, near = _line(y, tall, pitch, columns << wide) + left, _line(y >> tall, 0, pitch, columns)
         if header[COMPONENTS] == 1:
             for x in range(0, width, LANES):
-                store_ints(pixels, row * width + x, load_bytes(planes, luma + x) * 0x010101)
+                store_ints(pixels, at + x, load_bytes(planes, luma + x) * 0x010101)
         elif wide or tall:
             far = _line(min(max((y >> tall) + tall * (2 * (y & 1) - 1), 0), region[part.LAST_ROW]), 0, pitch, columns)
-            _upsample(planes, blue + near, blue + far, y, region, sums, blues)
-            _upsample(planes, red + near, red + far, y, region, sums, reds)
-            _convert(planes, luma, blues, left, reds, left, pixels, row * width, width)
+            _blend_rows(planes, blue + near, blue + far, count, sums, blues)
+            _blend_rows(planes, red + near, red + far, count, sums, reds)
+            if wide:
+                first = left >> 1
+                _convert_wide(planes[luma:], sums, blues + first, reds + first, left & 1, tall, out[4 * at :], width)
+            for x in range(0, 0 if wide else width, LANES):
+                cb = load_ints(sums, blues + left + x) + (1 + (y & 1)) >> 2
+                cr = load_ints(sums, reds + left + x) + (1 + (y & 1)) >> 2
+                store_ints(pixels, at + x, _packed(load_bytes(planes, luma + x), cb, cr))
         else:
-            _convert(planes, luma, planes, blue + near + left, planes, red + near + left, pixels, row * width, width)
+            for x in range(0, width, LANES):
+                cb, cr = load_bytes(planes, blue + near + left + x), load_bytes(planes, red + near + left + x)
+                store_ints(pixels, at + x, _packed(load_bytes(planes, luma + x), cb, cr))
 
 
 @kernel
