@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms.functional import resize
 
 IMAGENET, CIFAR = "imagenet-sample.tar", "cifar10-jpeg.tar.gz"
@@ -47,6 +47,7 @@ SOURCES: dict[str, Callable[[], Iterator[bytes]]] = {
     "imagenet": partial(originals, IMAGENET),
     "png": lambda: (encode(picture, "PNG") for picture in decoded(CIFAR)),
     "160-pixel": lambda: (encode(resize(picture, 160), quality=90) for picture in decoded(IMAGENET)),
+    "256-pixel": lambda: (encode(ImageOps.fit(picture, (256, 256)), quality=95) for picture in decoded(IMAGENET)),
     "12-megapixel": mosaics,
     "progressive": lambda: (encode(picture, quality=90, progressive=True) for picture in decoded(IMAGENET)),
     "4:2:0": lambda: (encode(picture, quality=75, subsampling="4:2:0") for picture in decoded(IMAGENET)),
