@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from dali_torch.images.frames import blaming
 from dali_torch.images.joint import masks
@@ -161,10 +161,10 @@ class Canvas:
             points.warp(np.stack([by_row.get(row, np.eye(2, 3)) for row in range(len(self.all_sizes))]), self.chosen)
         self.clamp()
 
-    def paint(self, changes: Sequence[Callable[[Tensor], Tensor]], whole: ArrayLike = True) -> None:
-        """Change each picture's pixels. Unless `whole`, that works on any part of the picture."""
+    def paint(self, changes: Sequence[Callable[[Any], Any]], whole: ArrayLike = True, packed: bool = False) -> None:
+        """Change each picture's pixels, as a `Painting` does."""
         by_row = dict(zip(self.rows.tolist(), changes, strict=True))
-        self.stages.append(Painting(by_row, self.all_sizes.copy(), self._spread(whole, False)))
+        self.stages.append(Painting(by_row, self.all_sizes.copy(), self._spread(whole, False), packed))
 
     def mask_moves(self) -> I64:
         """`[samples, moves, axis, field]`, since the last warp."""

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dali_torch.images.decode import Encoded, Region
+from dali_torch.images.joint.colours import join_planes
 from dali_torch.images.joint.memory import flat_view
 from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.rescale import UNCHANGED
-from dali_torch.images.render import render, unpack
+from dali_torch.images.render import HEIGHT, LEFT, PIXEL_BYTES, TOP, WIDTH, render, unpack
 from dali_torch.images.window import (
     FILTER,
     FLIP,
@@ -29,7 +30,7 @@ from dali_torch.images.window import (
     START,
     Window,
 )
-from dali_torch.native.jit import F32, I64, U8, U32, Mask, kernel
+from dali_torch.native.jit import F32, I64, U8, U32, Mask, inline, kernel
 from dali_torch.native.vector import LANES, stream_channel
 
 _SPARE = 256  # Pixels. They let a resize read whole vectors at the end of the last row.
@@ -47,11 +48,12 @@ class Pass:
 
 @dataclass
 class Painting:
-    """A change of `[1, C, H, W]` pixels that keeps their size, for the pictures in `changes`."""
+    """A change that keeps the size, for the pictures in `changes`. It takes `[1, C, H, W]`, and gives the result."""
 
-    changes: dict[int, Callable[[Tensor], Tensor]]
+    changes: dict[int, Callable[[Any], Any]]
     sizes: I64
     whole: Mask  # The pictures of which it needs all pixels.
+    packed: bool  # Whether it changes packed pixels in place instead.
     box: I64 = field(init=False)
 
 
@@ -97,7 +99,11 @@ class PictureWay:
         region, planes = pictures.region(row, self._first[row]), None
         for number, stage in enumerate(self._stages):
             if isinstance(stage, Painting):
-                if row in stage.changes:
+                if row in stage.changes and stage.packed:
+                    pixels, planes = _exactly(_packed(region, planes), stage.box[row]), None
+                    stage.changes[row](pixels[: _area(stage.box[row])])
+                    region = pixels.view(np.uint8), _layout(stage.box[row])
+                elif row in stage.changes:
                     if planes is None or (region[1][:4] != _layout(stage.box[row])[:4]).any():
                         planes = self._planes(_packed(region, planes), stage.box[row])
                     planes, region = stage.changes[row](planes), (region[0], _layout(stage.box[row]))
@@ -106,13 +112,12 @@ class PictureWay:
             if shift := self._shifts[number][row]:
                 region = region[0], np.add(region[1], shift)
             else:
-                pixels = render(*region, stage.window.fields[row], stage.fill)
-                region = pixels.view(np.uint8), _layout(stage.box[row])
-        return _exactly(_packed(region, planes), self._last[row])
+                region = _render(region, stage.window.fields[row], stage.fill).view(np.uint8), _layout(stage.box[row])
+        return _exactly(_packed(region, planes), self._last[row])[: _area(self._last[row])]
 
     def _planes(self, region: Region, box: I64) -> Tensor:
         planes = np.empty((1, self._channels, *(box[2:] - box[:2])), np.uint8)
-        unpack(_exactly(region, box), UNCHANGED.table(self._channels), False, planes.reshape(-1))
+        unpack(_exactly(region, box)[: _area(box)], UNCHANGED.table(self._channels), False, planes.reshape(-1))
         return torch.from_numpy(planes)
 
 
@@ -136,21 +141,57 @@ def _packed(region: Region, planes: Tensor | None) -> Region:
     return region if planes is None else (_pack(planes[0].contiguous().flatten(1).numpy()).view(np.uint8), region[1])
 
 
+def _area(box: I64) -> int:
+    top, left, bottom, right = box.tolist()
+    return (bottom - top) * (right - left)
+
+
 def _exactly(region: Region, box: I64) -> U32:
+    """The packed pixels of a box, and maybe spare ones after them."""
     source, layout = region
     wanted = _layout(box)
     if layout.tolist() == wanted.tolist():
-        return source[: 4 * layout[2] * layout[3]].view(np.uint32)
-    window = Window.whole(wanted[None, 2:4]).fields[0]
-    return render(source, layout - (*box[:2], 0, 0, 0), window, 0)
+        return source[: len(source) // 4 * 4].view(np.uint32)
+    return _render((source, layout - (*box[:2], 0, 0, 0)), Window.whole(wanted[None, 2:4]).fields[0], 0)
+
+
+def _render(region: Region, window: I64, fill: int) -> U32:
+    """`render`, which would copy a crop or a pad pixel by pixel."""
+    source, layout = region
+    plain = all(axis[SPAN] == axis[FULL] and not axis[FLIP] and not axis[PADDING] for axis in window.tolist())
+    if not plain or layout[PIXEL_BYTES] != 4:
+        return render(source, layout, window, fill)
+    return _copy_rows(source[: len(source) // 4 * 4].view(np.uint32), layout, window, np.uint32(fill))
+
+
+@inline
+def _real_span(axis: I64, origin: int, extent: int) -> tuple[int, int, int]:
+    """The output pixels that show a region of `extent` pixels from `origin`, and what leads to their numbers in it."""
+    shift = axis[START] + axis[OFFSET] - origin
+    first = min(max(axis[KEPT_START] - axis[OFFSET], -shift, 0), axis[SIZE])
+    return first, max(min(axis[KEPT_START] + axis[KEPT] - axis[OFFSET], extent - shift, axis[SIZE]), first), shift
+
+
+@kernel
+def _copy_rows(source: U32, layout: I64, window: I64, fill: np.uint32) -> U32:
+    height, width = window[0, SIZE], window[1, SIZE]
+    top, bottom, down = _real_span(window[0], layout[TOP], layout[HEIGHT])
+    left, right, across = _real_span(window[1], layout[LEFT], layout[WIDTH])
+    pixels = np.empty(height * width + _SPARE, np.uint32)
+    pixels[: top * width] = pixels[bottom * width :] = fill
+    for row in range(top, bottom):
+        line = pixels[row * width : (row + 1) * width]
+        line[:left] = line[right:] = fill
+        inner, shown = line[left:right], source[(row + down) * layout[WIDTH] + left + across :]
+        for at in range(len(inner)):
+            inner[at] = shown[at]
+    return pixels
 
 
 @kernel
 def _pack(planes: U8) -> U32:
-    red, green, blue = planes[0], planes[len(planes) // 2], planes[-1]
-    pixels = np.empty(len(red) + _SPARE, np.uint32)
-    for at in range(len(red)):
-        pixels[at] = red[at] | green[at] << 8 | blue[at] << 16
+    pixels = np.empty(planes.shape[1] + _SPARE, np.uint32)
+    join_planes(planes[0], planes[len(planes) // 2], planes[-1], pixels)
     return pixels
 
 

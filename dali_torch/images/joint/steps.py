@@ -11,11 +11,13 @@ import numpy as np
 
 from dali_torch.batch.op import Op, run
 from dali_torch.images.joint.canvas import Canvas
+from dali_torch.images.joint.colours import distort
 from dali_torch.images.joint.iou_crop import IoUCrop
 from dali_torch.images.ops.affine import Affine
 from dali_torch.images.ops.containers import Chain, Choice
 from dali_torch.images.ops.distort import Distort
 from dali_torch.images.ops.geometry import Frame, Move, RandomResize, RandomShortestSize, ScaleJitter, Size, ZoomOut
+from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.order.draws import Draws
 
 _ANY_SIZE = IoUCrop, RandomResize, RandomShortestSize, ScaleJitter, ZoomOut
@@ -76,10 +78,11 @@ class Paint(Step):
     channels: int
 
     def make(self, canvas: Canvas, draws: Draws) -> None:
-        if not isinstance(self.op, Distort):
+        if not isinstance(self.op, Distort) or self.channels != 3:
             return canvas.paint([partial(run, self.op, draws=draws[row : row + 1]) for row in range(len(draws))])
-        params = self.op.draw(draws, (self.channels, 0, 0))
-        canvas.paint([partial(self.op.apply, params=row[None]) for row in params], Distort.needs_all_pixels(params))
+        params, pillow = self.op.draw(draws, (self.channels, 0, 0)), self.op.sample_type is SampleType.PIL
+        changes = [partial(distort, params=row, pillow=pillow) for row in params]
+        canvas.paint(changes, Distort.needs_all_pixels(params), packed=True)
 
     def as_op(self) -> Op | None:
         return self.op
