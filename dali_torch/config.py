@@ -61,10 +61,12 @@ _SOURCES = {
     "cifar100": "CIFAR100",
     "folder": "ImageFolder",
     "list": "ImageList",
+    "coco": "CocoDetection",
     "mix": "Mix",
     "weighted": "Weighted",
 }
-_FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record")
+_ANNOTATIONS = ("Mask", "Boxes", "Keypoints")  # With one of these, `transforms` take the whole sample.
+_FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record", *_ANNOTATIONS)
 # These take Python objects, which only the caller can give.
 _CODE = {
     *("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
@@ -297,12 +299,19 @@ def _section(spec: Any, place: str) -> tuple[Callable[[], Any], dict[str, Any]]:
         dataset = _source(section.get("source"), transform)
     with _at(f"{place}.loader"):
         arguments = _mapping(section.get("loader"))
+        collate = {"collate_fn": _collate(arguments.pop("collate_fn"))} if "collate_fn" in arguments else {}
         _check_arguments(arguments, dt.DataLoader)
         if arguments.get("memory_format") is not None:
             arguments["memory_format"] = _from_torch(arguments["memory_format"], torch.memory_format)
         if "batch_transform" in arguments:
             arguments["batch_transform"] = _compose(arguments["batch_transform"])
-    return dataset, arguments
+    return dataset, arguments | collate
+
+
+def _collate(spec: Any) -> Any:
+    name, given = next(iter(spec.items())) if isinstance(spec, dict) and len(spec) == 1 else (spec, None)
+    _known([name], ("as_lists", "padded"), "collate_fn")
+    return dt.as_lists if name == "as_lists" else dt.padded(**_mapping(given))
 
 
 def _source(spec: Any, transform: Any) -> Callable[[], Any]:
@@ -311,6 +320,9 @@ def _source(spec: Any, transform: Any) -> Callable[[], Any]:
     if "transforms" in arguments:
         transform = _compose(arguments.pop("transforms"))
     inner = arguments.pop("dataset", None) if kind == "weighted" else None
+    masks = kind == "list" and "masks" in arguments
+    if masks:
+        arguments["targets"] = _list(arguments.pop("masks"))
     _check_arguments(arguments, source)
     if kind == "weighted":
         with _at("dataset"):
@@ -324,10 +336,19 @@ def _source(spec: Any, transform: Any) -> Callable[[], Any]:
         return lambda: source([part() for part in parts], **arguments)
     if kind == "tfrecord":
         with _at("features"):
-            arguments["features"] = _features(arguments.get("features"), transform)
+            joint = _is_annotated(arguments.get("features"))
+            arguments["features"] = _features(arguments.get("features"), None if joint else transform)
+            arguments["transforms"] = transform if joint else None
+    elif kind == "coco" or masks:
+        arguments["transforms"] = transform or _compose(["Identity"])
     else:
         arguments["transform"] = transform
     return functools.partial(source, **arguments)
+
+
+def _is_annotated(spec: Any) -> bool:
+    parts = spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else ()
+    return any(isinstance(part, dict) and (part.get("type") in _ANNOTATIONS or _is_annotated(part)) for part in parts)
 
 
 def _features(spec: Any, transform: Any) -> Any:
@@ -335,7 +356,10 @@ def _features(spec: Any, transform: Any) -> Any:
     features = {}
     for name, item in named.items():
         with _at(str(name)):
-            features[name] = item if isinstance(item, str) else _feature(item, transform)
+            if isinstance(item, dict) and "type" not in item and _is_annotated(item):
+                features[name] = _features(item, None)
+            else:
+                features[name] = item if isinstance(item, str) else _feature(item, transform)
     if transform is not None and not any(isinstance(feature, dt.Image) for feature in features.values()):
         raise ConfigError("transforms apply to pictures. Add a feature such as {type: Image, key: image/encoded}.")
     return None if spec is None else features if isinstance(spec, dict) else tuple(features.values())
@@ -378,6 +402,15 @@ def _argument(name: str, value: Any) -> Any:
 
     if name == "transforms":
         return [_transform(spec) for spec in _list(value)]
+    if name in ("dtype", "fill") and isinstance(value, dict):
+        import PIL.Image
+        from torchvision import tv_tensors
+
+        kinds = {"Image": (tv_tensors.Image, PIL.Image.Image), "Mask": (tv_tensors.Mask,), "others": ("others",)}
+        _known(value, kinds)
+        return {
+            kind: None if each is None else _argument(name, each) for key, each in value.items() for kind in kinds[key]
+        }
     if name == "dtype":
         return _from_torch(value, torch.dtype)
     if name in ("interpolation", "policy"):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dali_torch.batch.features import Image, Record
+from dali_torch.cli.annotated import recognise
 from dali_torch.cli.console import Result, counted, in_bytes, table
 from dali_torch.cli.sources import Pictures, find_source, total_size
 from dali_torch.datasets.tfrecord import TFRecordDataset
@@ -25,7 +26,8 @@ def run(paths: list[str], index_path: str | None, split: str | None) -> Result:
     sizes = np.diff(records.bounds)
     sizes = sizes[sizes > 0] - FRAMING  # The bounds go back to 0 at each file.
     spread = {"min": int(sizes.min()), "mean": float(sizes.mean()), "max": int(sizes.max())} if len(sizes) else {}
-    features, code = list(map(_feature, survey.summaries)), _code(survey)
+    layout, code = recognise({each.key for each in survey.summaries if each.lengths[1]}) or ("", _code(survey))
+    features = list(map(_feature, survey.summaries))
     facts = {
         "files": len(source),
         "records": records.count,
@@ -43,7 +45,7 @@ def run(paths: list[str], index_path: str | None, split: str | None) -> Result:
             lines += table([("key", "kind", "shape", "values", "missing"), *map(_row, features)])
         else:
             lines += ["The records are not Examples, or hold no features."]
-        lines += ["", code]
+        lines += ["", *filter(None, [layout, code])]
     return Result(facts, lines)
 
 
