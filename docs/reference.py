@@ -10,9 +10,14 @@ from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "The loader": ["DataLoader", "get_device", "DataError"],
+    "The loader": ["DataLoader", "as_lists", "padded", "open_image", "get_device", "DataError"],
     "Datasets": [
         "TFRecordDataset",
+        "TFDS",
+        "RLDS",
+        "WebDataset",
+        "ParquetDataset",
+        "CocoDetection",
         "ImageFolder",
         "ImageList",
         "CIFAR10",
@@ -21,7 +26,21 @@ SECTIONS = {
         "Mix",
         "Weighted",
     ],
-    "Features": ["Image", "Int64", "Float32", "Bytes", "Raw", "Record", "Ragged"],
+    "Features": [
+        "Image",
+        "Mask",
+        "Boxes",
+        "Keypoints",
+        "Int64",
+        "Float32",
+        "Bytes",
+        "Text",
+        "Json",
+        "Tensor",
+        "Raw",
+        "Record",
+        "Ragged",
+    ],
     "Sources of your own": ["Source", "Pictures"],
     "DALI's iterators": ["DALIGenericIterator", "DALIClassificationIterator", "LastBatchPolicy"],
     "Configs": [f"config.{name}" for name in ("load_config", "build_loader", "build_dataset", "Config", "ConfigError")],
@@ -29,7 +48,7 @@ SECTIONS = {
 HEAD = """# API reference
 
 `python -m docs.reference` makes this page from the docstrings, and the tests run every example. They assume
-`import torch`, `import dali_torch as dt` and `from torchvision import transforms as T`. Hugging Face's `Trainer` has
+`import torch`, `import dali_torch as dt`, and torchvision's `transforms` as `T` and its `v2`. Hugging Face's `Trainer` has
 [its own page](transformers.md).
 """
 

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 import dali_torch as dt
 from docs import reference
 from tests.cifar import write_archive
+from tests.joint.scenes import write_doc_examples
 from tests.records import example, write_records
+from tests.shards.data import write_parquet, write_tar
 from tests.sources import jpeg, labels
 from tests.tfds.manual import write_manual_data
 
@@ -31,6 +34,10 @@ def folder(tmp_path, monkeypatch):
         (kind := Path("pictures", ("cat", "dog")[number // 6])).mkdir(parents=True, exist_ok=True)
         (kind / f"{number % 6}.jpg").write_bytes(jpeg(number))
     write_manual_data()
+    write_doc_examples()
+    write_tar("train-0.tar", range(6))
+    write_tar("train-1.tar", range(6, 12))
+    write_parquet("train.parquet", range(12))
     for name in ("CIFAR10", "CIFAR100"):
         write_archive("cifar", name)
 
@@ -43,7 +50,7 @@ def test_each_public_name_explains_its_arguments_and_has_an_example_that_runs(na
     hidden = [each.name for each in arguments if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     assert hidden == (["overrides"] if name == "config.build_loader" else [])  # Those are DataLoader's.
     assert {each.name for each in arguments} <= set(re.findall(r"(\w+)[,:]", text.partition("Args:")[2]))
-    test = doctest.DocTestParser().get_doctest(text, {"dt": dt, "torch": torch, "T": T}, name, None, 0)
+    test = doctest.DocTestParser().get_doctest(text, {"dt": dt, "torch": torch, "T": T, "v2": v2}, name, None, 0)
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
     assert result.attempted and not result.failed
 
@@ -51,6 +58,26 @@ def test_each_public_name_explains_its_arguments_and_has_an_example_that_runs(na
 def test_the_reference_is_whole_and_up_to_date():
     assert set(dt.__all__) <= set(PUBLIC)
     assert reference.PAGE.read_text() == reference.page(), "Run: python -m docs.reference"
+
+
+@pytest.mark.usefixtures("folder")
+def test_the_examples_of_ones_own_code(capsys):
+    text, script = (DOCS / "your-code.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, script)
+        assert script.pop("images").shape == (4, 3, 224, 224)
+    assert torch.cuda.is_available() or re.search(r"```text\n(.*?)```", text, re.DOTALL)[1] in capsys.readouterr().out
+
+
+def test_the_links_between_pages_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
 def test_the_guides_source_reads_lmdb(tmp_path, monkeypatch, capsys):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from dali_torch.batch.op import upload
 from dali_torch.batch.seeding import Seed, Seeder
 from dali_torch.images import opening
 from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work
-from dali_torch.images.decode import Decoded, Encoded, opened, packed
+from dali_torch.images.decode import Decoded, Encoded, decoder_settings, opened, packed
 from dali_torch.images.endings import shorten_in_worker
 from dali_torch.images.gpu.decoder import Packer
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
@@ -90,8 +89,7 @@ class Pipeline:
     @property
     def key(self) -> object:
         """Equal for pipelines that give the same pixels, in a process that was forked under the same settings."""
-        settings = PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS, os.environ.get("DALI_TORCH_CACHE")
-        return self.mode, self.size, self.plans, self.routes, self.keeps_pil, settings
+        return self.mode, self.size, self.plans, self.routes, self.keeps_pil, decoder_settings()
 
     @property
     def grain(self) -> int:
