@@ -48,8 +48,8 @@ SECTIONS = {
 HEAD = """# API reference
 
 `python -m docs.reference` makes this page from the docstrings, and the tests run every example. They assume
-`import torch`, `import dali_torch as dt`, and torchvision's `transforms` as `T` and its `v2`. Hugging Face's `Trainer` has
-[its own page](transformers.md).
+`import torch`, `import dali_torch as dt`, and torchvision's `transforms` as `T` and its `v2`. Hugging Face's
+`Trainer` has [its own page](transformers.md).
 """
 
 
