@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable
+from importlib import import_module
 
 from benchmarks.jobs import SCRATCH, Job
 from benchmarks.suites import JOBS
@@ -15,9 +16,7 @@ def prepared(name: str, smoke: bool) -> Job:
     """A job whose data has been written."""
     job = JOBS[name].tiny() if smoke else JOBS[name]
     if not job.data.complete.exists():
-        from benchmarks import data
-
-        data.make(job.data)
+        import_module(job.data.writer).make(job.data)
     return job
 
 
