@@ -14,10 +14,10 @@ from benchmarks.suites.tfds import CAMERAS, HISTORY, HORIZON, StepsJob, folder
 from dali_torch import RLDS, TFDS, DataLoader
 
 
-def steps(job: Job, path: Any = None) -> RLDS:
+def steps(job: Job, path: Any = None, split: str = "train") -> RLDS:
     resized = T.RandomResizedCrop(job.size, scale=(0.8, 1), ratio=(0.9, 1.1))
     crop = T.RandomCrop(job.size) if job.recipe == "crop" else resized
-    return RLDS(path or folder(job.data), "train", ["observation", "action"], crop, HISTORY, HORIZON)
+    return RLDS(path or folder(job.data), split, ["observation", "action"], crop, HISTORY, HORIZON)
 
 
 class Columns:

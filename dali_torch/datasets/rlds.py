@@ -51,7 +51,7 @@ class RLDS(Prepared):
         on_error: "raise", or "replace" to take another sample in place of a bad one.
 
     Example:
-        >>> data = dt.RLDS("robot/1.0.0", "train", transform=T.RandomCrop(12), history=2, horizon=8)
+        >>> data = dt.RLDS("robot/1.0.0", "train", ["observation/image", "action"], T.RandomCrop(12), history=2, horizon=8)
         >>> batch = next(iter(dt.DataLoader(data, batch_size=3)))
         >>> batch["observation"]["image"].shape, batch["action"].shape
         (torch.Size([3, 2, 3, 12, 12]), torch.Size([3, 8, 7]))

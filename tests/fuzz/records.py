@@ -24,6 +24,8 @@ from dali_torch.formats import compression
 from dali_torch.formats.contents import Malformed, read_contents
 from dali_torch.formats.example.infer import survey
 from dali_torch.formats.example.parser import Parser
+from dali_torch.formats.tfds.decoding import Storage
+from dali_torch.formats.tfds.episode import PIECE, Cutter, NotAnEpisode
 from dali_torch.formats.tfrecord import framing as tfrecord
 from dali_torch.formats.tfrecord import index
 from tests.formats.wire import ODD_FORMS
@@ -141,7 +143,7 @@ def examples(count, seed):
     for _ in range(count):
         payload = mutate(rng, rng.choice(samples))
         parser = rng.choice(parsers)
-        if rng.random() < 0.05:
+        if rng.random() < 0.3:
             survey([payload]).features()
         # Alone in its buffer, so that a step past either end is out of bounds.
         with suppress(BadRow):
@@ -155,7 +157,29 @@ def examples(count, seed):
     return accepted
 
 
-FUZZERS = (framing, text_index, cached_index, examples)
+def episodes(count, seed):
+    rng = random.Random(seed)
+    lists = [
+        Storage("n", Int64, (), 1, None),
+        Storage("i", Int64, (2,), 2, "n"),
+        Storage("f", Float32, (40, 2), 1, None),
+    ]
+    lists += [Storage("b", Bytes, (), 1, None), Storage("e", Bytes, (), 0, None)]
+    cutter = Cutter(lists)
+    sample = example(n=[2, 0, 1], i=[1, -1, 300, 4, 5, 6], f=[0.5] * 240, b=[b"", b"ab", bytes(300)], e="all")
+    accepted = 0
+    for _ in range(count):
+        record = np.frombuffer(bytes(12) + mutate(rng, sample), np.uint8)
+        with suppress(NotAnEpisode):
+            steps, part, _ = cutter.cut(record, 12, len(record), 0, 0)
+            pieces = part[: steps * len(lists) * PIECE.itemsize].view(PIECE)
+            for offset, size, _ in pieces.tolist():
+                assert offset + size <= len(record) if offset >= 0 else ~offset + size <= len(part), record
+            accepted += 1
+    return accepted
+
+
+FUZZERS = (framing, text_index, cached_index, examples, episodes)
 
 if __name__ == "__main__":
     count, seed = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0

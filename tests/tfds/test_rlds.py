@@ -69,13 +69,13 @@ def test_public_episodes(public_data):
     folder = public_data / "records/bridge/1.0.0"
     records = tfrecord_iterator(str(next(folder.glob("*tfrecord*"))))
     episodes = [example_pb2.Example.FromString(bytes(record)).features.feature for record in records]
-    data = dt.RLDS(folder, "train", history=2, horizon=4)
+    data = dt.RLDS(folder, "train", transform=T.RandomCrop(56), history=2, horizon=4)
     (batch,) = dt.DataLoader(data, len(data), num_workers=0)
     actions = [value for episode in episodes for value in episode["steps/action"].float_list.value]
     assert batch["action"][:, 0].flatten().tolist() == actions
     texts = [text.decode() for each in episodes for text in each["steps/language_instruction"].bytes_list.value]
     assert batch["language_instruction"] == texts and batch["is_first"].sum() == 25
-    assert batch["observation"]["image_3"].shape == (len(texts), 2, 3, 64, 64)
+    assert batch["observation"]["image_3"].shape == (len(texts), 2, 3, 56, 56)
 
 
 def test_each_step_comes_once_on_any_ranks_and_after_a_resume(arm):

@@ -26,7 +26,8 @@ from dali_torch.storage.readahead import FETCH_THREADS, ByteRange, copy_ranges
 from dali_torch.storage.stop import current_stop
 
 _GRAIN_PIECES, _GRAIN_BYTES = 1 << 16, 8 << 20
-_RUN_BYTES = 280_000  # Of neighbouring samples that are fetched together. A window holds over a thousand such runs.
+# Of the neighbours that are fetched with a sample. Then 1 in 1,500 of the others in its window is one of them.
+_RUN_BYTES = 260_000
 _LONGEST_GAP = 64 << 10
 _CACHED_BLOCK = 1 << 20
 _DAMAGED = "the checksum of a step is wrong, so the file was damaged after it was indexed. Copy or download it again."
@@ -106,7 +107,7 @@ class StepReader(Reader):
         self.size, self.replaces, self.takes_gil = episodes.count, replaces, selection.takes_gil
         self.grain = max(int(min(_GRAIN_BYTES / (large + 1), _GRAIN_PIECES / (len(self._span) * len(numbers)) * 8)), 1)
         if self._remote.any() and large:
-            self.remote_bytes, self.run = large, max(int(_RUN_BYTES / large), 1)
+            self.remote_bytes, self.run = large, 1 + int(_RUN_BYTES / large)
 
     @cached_property
     def _parser(self) -> Parser:

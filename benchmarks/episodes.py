@@ -1,0 +1,102 @@
+"""How well `dt.RLDS` mixes episodes, and the memory that it takes, local and from S3 (Linux only).
+
+    python -m benchmarks.episodes [SECTION ...]
+
+The job is `rlds`. More episodes are the same ones named several times in the split, so the order and the tables in
+memory have their true size. Memory is anonymous and shared PSS, summed over the training process and its workers. S3 is
+SeaweedFS behind a proxy that adds 20 ms to each request.
+"""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+
+import dali_torch as dt
+from benchmarks import bucket, script
+from benchmarks.contenders.ours_tfds import steps
+from benchmarks.jobs import Job
+from benchmarks.memory import POLL_SECONDS, resident
+from benchmarks.suites.tfds import folder
+from dali_torch.order.sampling import Deal, Epoch
+from dali_torch.order.schedule import RankSchedule
+from dali_torch.sources.readable import reader_of
+from dali_torch.storage.readahead import budget
+from tests import s3
+
+PART, EPOCHS = "train[:40%]", 20
+
+
+@contextmanager
+def on_s3(job: Job) -> Iterator[str]:
+    with bucket.server() as (url, _), s3.Bucket(url) as store, s3.proxy_process(url, bucket.DELAY) as proxy:
+        prefix = store.upload(folder(job.data), "episodes/")
+        with patch.dict(os.environ, s3.environment(proxy.url)):
+            yield prefix
+
+
+def mixing(smoke: bool) -> script.Table:
+    job, random, rows = script.prepared("rlds", smoke), np.random.default_rng(0), []
+    with on_s3(job) as remote:
+        for place, path in (("Local", None), ("S3", remote)):
+            data = steps(job, path, "+".join(["train"] * 5))
+            reader, episodes = reader_of(data), np.repeat(np.arange(len(data.episode_lengths)), data.episode_lengths)
+            uniform = np.mean([len(set(random.choice(episodes, job.batch, replace=False))) for _ in range(1000)])
+            for world_size in (1, 8):
+                epoch = Epoch(0, 0, True, reader.lanes(True, world_size, budget()))
+                deals = [Deal(len(data), 0, job.batch, rank, world_size, "drop") for rank in range(world_size)]
+                ids = [RankSchedule(reader, epoch, deal).samples(np.arange(deal.share))[0] for deal in deals]
+                mean = np.mean([len(set(batch)) for batch in episodes[np.concatenate(ids)].reshape(-1, job.batch)])
+                counts = f"{episodes[-1] + 1:,}", str(world_size), f"{mean:.0f}", f"{uniform:.0f}"
+                rows.append([place, *counts, f"{mean / uniform:.0%}"])
+    return ["Data", "Episodes", "Ranks", f"Episodes in a batch of {job.batch}", "Uniform shuffle", "Share"], rows
+
+
+def train(job: Job, path: str | None, split: str, epochs: int, pipe: Connection) -> None:
+    """Sends the episodes' count after each epoch."""
+    multiprocessing.set_start_method(None, force=True)  # the platform's, as in a user's script
+    data = steps(job, path, split)
+    with dt.DataLoader(data, job.batch, shuffle=True) as loader:
+        for _ in range(epochs):
+            for _ in loader:
+                pass
+            pipe.send(len(data.episode_lengths))
+
+
+def peaks(place: str, job: Job, path: str | None, smoke: bool) -> script.Table:
+    rows = []
+    for times, epochs in ((1, 2 if smoke else EPOCHS), (10, 1)):
+        pipe, theirs = multiprocessing.Pipe()
+        arguments = job, path, "+".join([PART] * times), epochs, theirs
+        (process := multiprocessing.get_context("spawn").Process(target=train, args=arguments)).start()
+        theirs.close()
+        root, found = psutil.Process(process.pid), []
+        for _ in range(epochs):
+            found.append(resident(root)[0])
+            while not pipe.poll():
+                found[-1] = max(found[-1], resident(root)[0])
+                time.sleep(POLL_SECONDS)
+            episodes = pipe.recv()
+        process.join()
+        halves = max(found[: -(-epochs // 2)]), max(found[epochs // 2 :])
+        rows.append([place, f"{episodes:,}", str(epochs), *(f"{size / 1e6:,.0f}" for size in halves)])
+    return ["Data", "Episodes", "Epochs", "Peak MB, first half of the epochs", "Second half"], rows
+
+
+def local_memory(smoke: bool) -> script.Table:
+    return peaks("Local", script.prepared("rlds", smoke), None, smoke)
+
+
+def remote_memory(smoke: bool) -> script.Table:
+    with on_s3(job := script.prepared("rlds", smoke)) as path:
+        return peaks("S3", job, path, smoke)
+
+
+if __name__ == "__main__":
+    script.main(__doc__, mixing, local_memory, remote_memory)
