@@ -12,6 +12,7 @@ import torch
 from dali_torch.batch.columns import Ragged, samples
 from dali_torch.batch.features import Blob, Derived, Feature, Float32, Int64, Raw, Shape, list_shape
 from dali_torch.batch.joint import Kind, Part, require_same_lengths
+from dali_torch.batch.parsed import Tensor
 
 BOX_FORMATS = ("XYXY", "XYWH", "CXCYWH", "YXYX")
 
@@ -61,22 +62,33 @@ class _Coordinates(Annotation):
 
     def _check_keys(self, count: int) -> None:
         keys = tuple(self.key) if isinstance(self.key, list | tuple) else (self.key,)
-        if len(keys) not in (1, count) or not all(isinstance(key, str | Float32 | Int64 | Raw) for key in keys):
+        if len(keys) not in (1, count) or not all(
+            isinstance(key, str | Float32 | Int64 | Raw | Tensor) for key in keys
+        ):
             raise TypeError(
                 f"{type(self).__name__} takes one key, or one for each of {count} coordinates: {self.key!r}."
             )
         self._set(key=keys if len(keys) > 1 else keys[0])
 
+    @property
+    def _keys(self) -> tuple[Any, ...]:
+        return self.key if isinstance(self.key, tuple) else (self.key,)
+
     def _stored(self, *item: int) -> list[Feature]:
-        keys, shape = (self.key, item[:-1]) if isinstance(self.key, tuple) else ((self.key,), item)
-        return [Float32(key, (None, *shape)) if isinstance(key, str) else key for key in keys]
+        shape = item[:-1] if isinstance(self.key, tuple) else item
+        features = [Float32(key, (None, *shape)) if isinstance(key, str) else key for key in self._keys]
+        return [each.stored()[0] if isinstance(each, Tensor) else each for each in features]
 
     def _names(self) -> list[str]:
         return [repr(feature.key) for feature in self.stored()]  # type: ignore[attr-defined]
 
     def _joined(self, stored: Sequence[Any], *item: int) -> Ragged:
         name, *names = self._names()
-        parts = [_as_ragged(column, item[:-1] if names else item, name) for column in stored]
+        columns = [
+            dataclasses.replace(key, ragged=True).column(column) if isinstance(key, Tensor) else column
+            for key, column in zip(self._keys, stored, strict=True)
+        ]
+        parts = [_as_ragged(column, item[:-1] if names else item, name) for column in columns]
         if len(parts) == 1:
             return parts[0]
         for other_name, other in zip(names, parts[1:], strict=True):
@@ -91,7 +103,7 @@ def _as_ragged(column: Any, item: tuple[int, ...], name: str) -> Ragged:
         values = column.reshape(-1, *item)
         return Ragged(values.float(), torch.arange(len(column) + 1) * (len(values) // max(len(column), 1)))
     if not isinstance(column.values, torch.Tensor) or column.values.shape[1:] != item:
-        raise ValueError(f"{name} must be read with shape={(None, *item)}.")
+        raise ValueError(f"{name} must be stored and read with shape={(None, *item)}.")
     return Ragged(column.values.float(), column.offsets)
 
 
@@ -101,7 +113,7 @@ class Boxes(_Coordinates):
 
     Args:
         key: The name of a list of floats with four for each box, or four names in the order of `format`. In place of a
-            name, an `Int64` or `Raw` reads coordinates of another type.
+            name, an `Int64`, `Raw` or `Tensor` reads coordinates that are stored in another way.
         format: "XYXY", "XYWH" or "CXCYWH", as in torchvision. TensorFlow's "YXYX" is delivered as "XYXY".
         normalized: Whether they are stored as shares of the picture's width and height.
         labels: The keys of other features that have a value for each box. `SanitizeBoundingBoxes` drops their values
@@ -144,8 +156,8 @@ class Keypoints(_Coordinates):
     """Points in pixels, as a `Ragged` of float32 `[N, 2]`, x first.
 
     Args:
-        key: The name of a list of floats with x and y by turns, or two names. In place of a name, an `Int64` or `Raw`
-            reads coordinates of another type.
+        key: The name of a list of floats with x and y by turns, or two names. In place of a name, an `Int64`, `Raw`
+            or `Tensor` reads coordinates that are stored in another way.
         normalized: Whether they are stored as shares of the picture's width and height.
         per_object: The number of points that each object has. Rows are then `[N, per_object, 2]`, and are dropped with
             the object's box.

@@ -61,7 +61,8 @@ class Mismatch(RowError):
     def __str__(self) -> str:
         return (
             f"it gives {self.args[2]}, but another sample of its batch gives {self.args[1]}. Samples of unequal size"
-            " cannot be stacked: resize or crop pictures to one size in the transform, or pass a collate_fn."
+            " cannot be stacked: resize or crop pictures to one size in the transform, or pass a collate_fn,"
+            " such as dt.as_lists or dt.padded()."
         )
 
 

@@ -32,6 +32,7 @@ class Part:
     transform: Transform | None = field(default=None, compare=False)  # A picture's own.
     format: str = "XYXY"
     normalized: bool = False
+    opaque: bool = False  # Whether a value is any object of the user's, and so may hold masks or boxes.
     sure_to_stack: bool = True  # Whether a value has one form in all samples, or makes a `Ragged` or a list.
 
 

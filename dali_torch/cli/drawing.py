@@ -47,7 +47,7 @@ def annotate(picture: Image.Image, leaves: Sequence[Any], labels: Sequence[str])
                 (left, right), (top, bottom) = map(sorted, zip(*_scaled(box, leaf.canvas_size, picture), strict=True))
                 pen.rectangle((left, top, right, bottom), outline=colour, width=2)
                 if len(labels) == len(boxes):
-                    pen.text((left + 3, top + 1), labels[number], colour, font, stroke_width=1, stroke_fill="black")
+                    pen.text((left + 3, top + 1), labels[number], "white", font, stroke_width=1, stroke_fill="black")
         elif isinstance(leaf, tv_tensors.KeyPoints):
             for x, y in _scaled(leaf, leaf.canvas_size, picture):
                 pen.ellipse((x - 2, y - 2, x + 2, y + 2), "white", "black")

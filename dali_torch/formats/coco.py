@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from itertools import pairwise
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dali_torch.extras import require
 from dali_torch.native.jit import F64, I64, U8, kernel
 
 FARTHEST = 100_000  # Pixels. pycocotools takes memory for each step along a polygon's edges.
 
 
-def pycocotools(module: str) -> ModuleType:
-    try:
-        return import_module(f"pycocotools.{module}")
-    except ImportError:
-        raise ImportError("COCO's masks and API need pycocotools: pip install 'dali_torch[coco]'") from None
+def pycocotools(module: str) -> Any:
+    return require(f"pycocotools.{module}", "coco", "CocoDetection")
 
 
 class Segmentation(NamedTuple):

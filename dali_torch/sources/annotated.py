@@ -15,7 +15,7 @@ from dali_torch.batch.joint import Joint, Kind, Layout, Part
 from dali_torch.errors import BadRow, DataError
 from dali_torch.native.jit import I64, U8
 from dali_torch.sources.files import FileList, FileReader, read_file
-from dali_torch.sources.labels import Labels
+from dali_torch.sources.labels import IMMUTABLE, Labels
 from dali_torch.storage.readahead import FETCH_THREADS
 from dali_torch.storage.stop import current_stop
 
@@ -58,9 +58,10 @@ class MaskFiles:
 
 class PlainTargets:
     def __init__(self, labels: Labels) -> None:
-        numbers = not isinstance(labels.rows, Sequence)
-        self.layout = Layout((PICTURE, Part(Kind.VALUE, "its target", sure_to_stack=numbers)), (0, 1), keeps_pil=True)
-        self._labels = labels
+        numbers = str(getattr(labels.rows, "dtype", "object")) != "object"
+        opaque = not numbers and not set(map(type, labels.rows)) <= IMMUTABLE
+        target = Part(Kind.VALUE, "its target", opaque=opaque, sure_to_stack=numbers)
+        self.layout, self._labels = Layout((PICTURE, target), (0, 1), keeps_pil=True), labels
 
     @property
     def key(self) -> object:

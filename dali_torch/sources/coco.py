@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Collection, Sequence
-from itertools import pairwise
+from array import array
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, pairwise
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -18,7 +21,7 @@ from dali_torch.batch.deferred import Values
 from dali_torch.batch.joint import Kind, Layout, Part
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.coco import FARTHEST, Segmentation, run_lengths
-from dali_torch.native.jit import F64, I64
+from dali_torch.native.jit import I64
 from dali_torch.native.shared import SharedMemory
 from dali_torch.sources.annotated import PICTURE
 from dali_torch.sources.files import Strings
@@ -44,6 +47,7 @@ _NUMBERS = {
     "keypoints": np.float32,
     "area": np.float64,
     "iscrowd": np.int64,
+    "outline": np.int64,  # Where it starts and stops among the numbers of all outlines.
 }
 _KINDS = {"boxes": Kind.BOXES, "masks": Kind.MASK, "keypoints": Kind.KEYPOINTS}
 _REPAIR = "Repair the annotation, or pass on_error='replace'."
@@ -57,7 +61,7 @@ class Arrays(dict[str, NDArray[Any]]):
     def __reduce__(self) -> Any:
         if get_spawning_popen() is None:
             return Arrays, (dict(self),)
-        forms = {name: (array.shape, array.dtype) for name, array in self.items()}
+        forms = {name: (each.shape, each.dtype) for name, each in self.items()}
         if self._memory is None:
             self._memory = SharedMemory()
             for name, shared in _laid_out(self._memory, forms).items():
@@ -74,38 +78,30 @@ def _laid_out(memory: SharedMemory, forms: dict[str, tuple[tuple[int, ...], np.d
     return arrays
 
 
-def _outline(segmentation: Any) -> F64:
+def _outline(segmentation: Any) -> array[float]:
     """Its height and width if it is run lengths, or else 0 and the number of polygons and the length of each.
 
     The numbers follow. It is empty if the segmentation is none of COCO's forms.
     """
-    try:
-        if isinstance(segmentation, dict):
-            (height, width), runs = segmentation["size"], segmentation["counts"]
-            if isinstance(runs, str):
-                runs = run_lengths(np.frombuffer(bytearray(runs, "ascii"), np.uint8))
-            whole = height > 0 and min(runs) >= 0 and sum(runs) == height * width
-            return np.concatenate([[height, width], runs], dtype=np.float64) if whole else np.empty(0)
-        numbers = [0, len(segmentation), *map(len, segmentation)]
-        for polygon in segmentation:
-            numbers += polygon
-        return np.array(numbers, np.float64)
-    except (KeyError, TypeError, ValueError):
-        return np.empty(0)
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        if not isinstance(segmentation, dict):
+            return array("d", [0, len(segmentation), *map(len, segmentation), *chain(*segmentation)])
+        (height, width), runs = segmentation["size"], segmentation["counts"]
+        if isinstance(runs, str):
+            runs = run_lengths(np.frombuffer(bytearray(runs, "ascii"), np.uint8)).tolist()
+        if height > 0 and min(runs) >= 0 and sum(runs) == height * width:
+            return array("d", [height, width, *runs])
+    return array("d")
 
 
-def _compacting(sources: Collection[str | None]) -> Callable[[dict[str, Any]], Any]:
-    """Shrinks each annotation as soon as it is parsed. Its polygons would take ten times the file's size."""
-
-    def compact(entry: dict[str, Any]) -> Any:
-        if "image_id" not in entry or "file_name" in entry:
-            return entry
-        if "segmentation" in entry:
-            entry["outline"] = _outline(entry["segmentation"]) if "outline" in sources else None
-            entry["segmentation"] = json.dumps(entry["segmentation"]) if "segmentation" in sources else None
-        return entry
-
-    return compact
+def _compact(sources: Collection[str | None], outlines: array[float], entry: dict[str, Any]) -> dict[str, Any]:
+    """Shrinks an annotation as soon as it is parsed. As Python's objects, polygons take five times the file's size."""
+    if "segmentation" in entry and "image_id" in entry:
+        start = len(outlines)
+        outlines.extend(_outline(entry["segmentation"]) if "outline" in sources else ())
+        entry["outline"] = [start, len(outlines)]
+        entry["segmentation"] = json.dumps(entry["segmentation"]) if "segmentation" in sources else None
+    return entry
 
 
 class Annotations:
@@ -113,8 +109,9 @@ class Annotations:
 
     def __init__(self, file: File, keys: Sequence[str]) -> None:
         self.uri, self.keys, sources = file.uri, tuple(keys), {SOURCES[key] for key in keys}
+        outlines = array("d")
         try:
-            content = json.loads(file.read(), object_hook=_compacting(sources))
+            content = json.loads(file.read(), object_hook=partial(_compact, sources, outlines))
         except (ValueError, RecursionError) as error:
             raise DataError(
                 f"it is not JSON ({error}). Pass a file such as instances_train2017.json.", self.uri
@@ -135,13 +132,14 @@ class Annotations:
         order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
         entries = [entries[at] for at in order.tolist()]
         self.arrays = Arrays(bounds=np.searchsorted(owners[order], np.arange(len(images) + 1)))
+        self.arrays["outlines"] = np.frombuffer(outlines)
         for name in filter(None, sources):
             self._keep(name, entries)
 
     def _keep(self, name: str, entries: list[dict[str, Any]]) -> None:
         values: list[Any] = [entry.get(name, 0 if name == "iscrowd" else None) for entry in entries]
         points = len(values[0]) // 3 if values and isinstance(values[0], list) else 0
-        shape = {"bbox": (4,), "keypoints": (points, 3)}.get(name, ())
+        shape = {"bbox": (4,), "outline": (2,), "keypoints": (points, 3)}.get(name, ())
         count = math.prod(shape)
         for entry, value in zip(entries, values, strict=True):
             if value is None or (shape and not (isinstance(value, list) and len(value) == count)):
@@ -153,9 +151,6 @@ class Annotations:
                 )
         if name == "segmentation":
             self._texts = Strings(values)
-        elif name == "outline":
-            self.arrays["ends"] = np.cumsum([0, *map(len, values)])
-            self.arrays[name] = np.concatenate([np.empty(0), *values])
         else:
             try:
                 self.arrays[name] = np.array(values, _NUMBERS[name]).reshape(len(values), *shape)
@@ -170,10 +165,10 @@ class Annotations:
         return rows
 
     def _segmentation(self, entry: int, row: int) -> Segmentation:
-        start, stop = self.arrays["ends"][entry : entry + 2].tolist()
+        start, stop = self.arrays["outline"][entry].tolist()
         if start == stop:
             raise BadRow(row, f"a segmentation is neither polygons nor run lengths that fill its size. {_REPAIR}")
-        numbers = self.arrays["outline"][start:stop]
+        numbers = self.arrays["outlines"][start:stop]
         height, count = int(numbers[0]), int(numbers[1])
         if height:
             return Segmentation(numbers[2:], np.empty(0, np.int64), (height, count))

@@ -17,7 +17,7 @@ from dali_torch.native.jit import I64
 
 T = TypeVar("T")
 _GLANCE = 2048
-_IMMUTABLE = {int, float, bool, str, bytes, type(None), np.int64, np.int32, np.uint8, np.float32, np.float64, np.str_}
+IMMUTABLE = {int, float, bool, str, bytes, type(None), np.int64, np.int32, np.uint8, np.float32, np.float64, np.str_}
 
 
 def as_rows(values: Any) -> Any:
@@ -70,7 +70,7 @@ class Labels:
     @cached_property
     def mutable(self) -> bool:
         """Whether its rows are objects that the user could change in place."""
-        return isinstance(self.rows, list) and not set(map(type, self.rows)) <= _IMMUTABLE
+        return isinstance(self.rows, list) and not set(map(type, self.rows)) <= IMMUTABLE
 
     @cached_property
     def key(self) -> object:

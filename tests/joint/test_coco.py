@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as F
 
 import dali_torch as dt
 from tests.joint.replay import assert_same_target
-from tests.joint.scenes import write_coco
+from tests.joint.scenes import palette_png, write_coco
 
 coco_masks = pytest.importorskip("pycocotools.mask")
 BLOTS = np.asfortranarray(np.random.default_rng(0).random((30, 40)) < 0.3).astype(np.uint8)
@@ -129,3 +129,17 @@ def test_files_as_people_save_them(tmp_path):
         path.write_text(text)
         with pytest.raises(dt.DataError, match=f"instances.json: .*{cause}"):
             dt.CocoDetection(root, path)
+
+
+@pytest.mark.s3
+def test_pictures_annotations_and_masks_may_be_remote(tmp_path, bucket):
+    root, path = small(tmp_path)
+    (root / "mask.png").write_bytes(palette_png(BLOTS))
+    bucket.upload(root)
+    local, remote = dt.CocoDetection(root, path), dt.CocoDetection(bucket.uri(), bucket.uri(path.name))
+    ((images, targets),) = dt.DataLoader(remote, 3, num_workers=0)
+    assert torch.equal(images[2], F.pil_to_tensor(local[2][0])) and targets["labels"].values.tolist() == [1, 3, 1, 3]
+    assert remote.fingerprint() == local.fingerprint()
+    listed = dt.ImageList(["0.jpg", "1.jpg"], ["mask.png"] * 2, root=bucket.uri(), transforms=v2.Identity())
+    ((_, masks),) = dt.DataLoader(listed, 2, num_workers=0)
+    assert np.array_equal(masks[1], BLOTS) and np.array_equal(listed[0][1], BLOTS)

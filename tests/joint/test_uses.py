@@ -1,5 +1,6 @@
 """Joint samples with everything else: workers, collation, the user's own code, wrappers, ranks and the device."""
 
+import io
 import pickle
 
 import numpy as np
@@ -20,6 +21,7 @@ from tests.formats.pictures import encode, picture
 from tests.joint.replay import assert_same_target
 from tests.joint.scenes import FEATURES, TARGET, Scene, palette_png, write_scenes
 from tests.records import example, write_records
+from tests.shards.data import tar_bytes
 
 SCENES = [Scene.random(number) for number in range(20)]
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
@@ -239,3 +241,52 @@ def test_the_fused_distortion_agrees_with_the_op(sample_type):
     for row, image in zip(params, expected, strict=True):
         distort((changed := pixels.copy()).reshape(-1).view(np.uint32), row, sample_type is SampleType.PIL)
         assert np.array_equal(changed[..., :3], image.permute(1, 2, 0))
+
+
+def test_targets_of_torchvisions_types_follow_the_picture(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(SCENES[2].image)
+    flip = v2.RandomHorizontalFlip(1)
+    data = dt.ImageList([tmp_path / "a.jpg"], [SCENES[2].sample()[1]], transforms=flip)
+    for loader in (dt.DataLoader, torch.utils.data.DataLoader):
+        ((_, (target,)),) = loader(data, num_workers=0, collate_fn=dt.as_lists)
+        assert_same_target(target, flip(*SCENES[2].sample())[1])
+
+
+@pytest.mark.parametrize("collate", [None, dt.as_lists, dt.padded()], ids=["stacked", "lists", "padded"])
+def test_all_of_a_batch_reaches_the_device(records, collate):
+    batch = next(iter(dt.DataLoader(dataset(records, RANDOM), 5, num_workers=0, collate_fn=collate, device="meta")))
+    assert {leaf.device.type for leaf in tree_leaves(batch) if torch.is_tensor(leaf)} == {"meta"}
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_other_sources_give_the_same_samples(tmp_path, kind):
+    scenes, steps = SCENES[:5], v2.Compose(FIXED)
+    rows = [
+        {
+            "jpg": each.image,
+            "png": palette_png(each.classes),
+            "boxes": each.boxes,
+            "labels": each.sample()[1]["labels"].numpy(),
+        }
+        for each in scenes
+    ]
+    target = {"boxes": dt.Boxes("boxes"), "labels": dt.Int64("labels", (None,)), "classes": dt.Mask("png")}
+    if kind == "tar":
+        target |= {"boxes": dt.Boxes(dt.Tensor("boxes")), "labels": dt.Tensor("labels", ragged=True)}
+        members = [(f"{n}.{key}", saved(value)) for n, row in enumerate(rows) for key, value in row.items()]
+        (path := tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    else:
+        arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        lists = [row | {key: row[key].tolist() for key in ("boxes", "labels")} for row in rows]
+        parquet.write_table(arrow.Table.from_pylist(lists), path := tmp_path / "a.parquet")
+    data = (dt.WebDataset if kind == "tar" else dt.ParquetDataset)(path, (dt.Image("jpg"), target), transforms=steps)
+    ((_, targets),) = dt.DataLoader(data, 5, num_workers=0, collate_fn=dt.as_lists)
+    for scene, ours in zip(scenes, targets, strict=True):
+        assert_same_target(ours, {key: by_torchvision(FIXED, scene)[1][key] for key in target})
+
+
+def saved(value):
+    if isinstance(value, bytes):
+        return value
+    np.save(file := io.BytesIO(), value)
+    return file.getvalue()

@@ -22,9 +22,10 @@ from dali_torch.images.joint.plan import JointPlan
 def _ragged(rows: Sequence[Any]) -> Ragged:
     if isinstance(rows[0], Ragged):  # The steps of a sequence, which differ in length too.
         return Ragged(concatenate(*rows), torch.tensor([0, *accumulate(len(row.lengths) for row in rows)]))
-    require_equal([f"rows of {describe(row.shape[1:], row.dtype)}" for row in rows])
+    model = next((row for row in rows if row.shape[0]), rows[0])
+    require_equal([f"rows of {describe(row.shape[1:], (row if row.shape[0] else model).dtype)}" for row in rows])
     offsets = [0, *accumulate(row.shape[0] for row in rows)]
-    values = torch.empty((offsets[-1], *rows[0].shape[1:]), dtype=rows[0].dtype)
+    values = torch.empty((offsets[-1], *model.shape[1:]), dtype=model.dtype)
     for row, (start, stop) in zip(rows, pairwise(offsets), strict=True):
         write_into(values[start:stop], row)
     return Ragged(values, torch.tensor(offsets))

@@ -122,14 +122,20 @@ def as_it_is(layout: Layout, transform: Transform | None) -> JointPlan:
     _refuse_lone_geometry(layout)
     rest = flat_steps(transform)
     own = [part.transform for part in layout.parts if part.transform is not None]
-    summary = "per sample: all, since there is not one RGB or grey picture" if rest or own else "no transform"
+    summary = "per sample: all" if rest or own else "no transform"
     return JointPlan(State(layout, False, 0), (), tuple(rest), tuple(map(id, rest + own)), summary=summary)
 
 
 def plan(layout: Layout, transform: Transform | None) -> JointPlan:
     pictures, plain = layout.places(Kind.PICTURE), as_it_is(layout, transform)
     if len(pictures) != 1 or (part := layout.parts[pictures[0]]).shape or part.mode not in ("RGB", "L"):
-        return plain
+        return replace(
+            plain, notes=("Only a sample with one RGB or grey picture has a fast path.",) * bool(plain.unknown)
+        )
+    if any(each.opaque for each in layout.parts):
+        return replace(
+            plain, notes=("The targets are objects that we cannot see into. Use CocoDetection, or features.",)
+        )
     state = State(layout, part.transform is not None, _channels(layout, pictures[0]))
     rest, ours, notes = flat_steps(part.transform if state.alone else transform), [], []
     steps: list[Step] = []
