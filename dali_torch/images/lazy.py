@@ -213,7 +213,7 @@ class LazyImage(Plain, metaclass=EqualsItsBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _CORE:  # Its pixels are being replaced, or closed.
             self._become(vars(Plain()))
-        elif name in ("_size", "_mode", "source", "axes", "fill", "file"):
+        elif name in ("_size", "_mode", "source", "axes", "fill", "file", "window"):
             self.plain()
         object.__setattr__(self, name, value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import threading
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,8 @@ from dali_torch.native.jit import I64, U8, U64
 _NOTHING = np.empty(0, np.uint8)
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
 _LARGEST = 1 << 26  # Pixels. Pillow has checks and warnings for more, and may as well have the rest of the work.
+# A header that has no metadata but JFIF's own, and so nothing that Pillow could object to.
+_BARE = re.compile(rb"\xff\xd8\xff\xe0\x00\x10JFIF\x00.{9}(?!.*\xff[\xe0-\xef])", re.DOTALL)
 _memory = Recycled()
 
 
@@ -51,6 +54,11 @@ class Tiles:
         ):
             return None
         tiles = Tiles(data, header, seek_table(table_store(), data, header) if plain else np.empty(0, np.uint64))
+        if not plain or not _BARE.match(data[:plain].data):
+            try:
+                _ = tiles.info
+            except Exception:  # Pillow refuses some metadata, and is to say so.
+                return None
         if not len(tiles.seekable[2]):
             tiles._whole = None if plain or len(data) < height * width // 512 else tiles._by_libjpeg()
             return tiles if tiles._whole else None
