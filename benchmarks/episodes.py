@@ -4,7 +4,7 @@
 
 The job is `rlds`. More episodes are the same ones named several times in the split, so the order and the tables in
 memory have their true size. Memory is anonymous and shared PSS, summed over the training process and its workers. S3 is
-SeaweedFS behind a proxy that adds 20 ms to each request.
+SeaweedFS on loopback.
 """
 
 import multiprocessing
@@ -35,9 +35,9 @@ PART, EPOCHS = "train[:40%]", 20
 
 @contextmanager
 def on_s3(job: Job) -> Iterator[str]:
-    with bucket.server() as (url, _), s3.Bucket(url) as store, s3.proxy_process(url, bucket.DELAY) as proxy:
+    with bucket.server() as (url, _), s3.Bucket(url) as store:
         prefix = store.upload(folder(job.data), "episodes/")
-        with patch.dict(os.environ, s3.environment(proxy.url)):
+        with patch.dict(os.environ, s3.environment(url)):
             yield prefix
 
 

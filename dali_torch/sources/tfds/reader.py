@@ -28,6 +28,7 @@ from dali_torch.storage.stop import current_stop
 _GRAIN_PIECES, _GRAIN_BYTES = 1 << 16, 8 << 20
 # Of the neighbours that are fetched with a sample. Then 1 in 1,500 of the others in its window is one of them.
 _RUN_BYTES = 260_000
+_WINDOW_SHARE = 0.6  # Of the usual window, since batches with several frames a sample need memory too.
 _LONGEST_GAP = 64 << 10
 _CACHED_BLOCK = 1 << 20
 _DAMAGED = "the checksum of a step is wrong, so the file was damaged after it was indexed. Copy or download it again."
@@ -107,7 +108,8 @@ class StepReader(Reader):
         self.size, self.replaces, self.takes_gil = episodes.count, replaces, selection.takes_gil
         self.grain = max(int(min(_GRAIN_BYTES / (large + 1), _GRAIN_PIECES / (len(self._span) * len(numbers)) * 8)), 1)
         if self._remote.any() and large:
-            self.remote_bytes, self.run = large, 1 + int(_RUN_BYTES / large)
+            self.remote_bytes = large / _WINDOW_SHARE
+            self.run = 1 + int(_RUN_BYTES / self.remote_bytes)
 
     @cached_property
     def _parser(self) -> Parser:
