@@ -1,6 +1,6 @@
 """Memory over an epoch with annotations the size of COCO's training set (Linux only).
 
-    DALI_TORCH_TEST_DATA=FOLDER python -m benchmarks.coco_memory [--workers 2 8] [--start fork] [--torch]
+    DALI_TORCH_TEST_DATA=FOLDER python -m benchmarks.coco_memory [--workers 2 8] [--start fork]
 
 The annotations are those of the public sample, repeated for 118,287 pictures. The pictures are small, so that an epoch
 is short. Memory is anonymous and shared PSS, summed over the process and its workers.
@@ -13,8 +13,6 @@ import time
 from pathlib import Path
 
 import psutil
-import torch
-import torchvision
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -54,29 +52,22 @@ def main(options: argparse.Namespace) -> None:
         (writer := multiprocessing.Process(target=write, args=(path,))).start()
         writer.join()
     before, began, transforms = megabytes(), time.perf_counter(), v2.RandomHorizontalFlip()
-    if options.torch:
-        dataset = torchvision.datasets.CocoDetection(FOLDER, path, transforms=transforms)
-        dataset = torchvision.datasets.wrap_dataset_for_transforms_v2(dataset, KEYS)
-    else:
-        dataset = dt.CocoDetection(FOLDER, path, transforms, target_keys=KEYS)
+    dataset = dt.CocoDetection(FOLDER, path, transforms, target_keys=KEYS)
     print(
         f"{before} MB after imports, and {megabytes()} MB after opening, which took {time.perf_counter() - began:.0f} s"
     )
     for workers in options.workers:
-        kind, collate = (torch.utils.data.DataLoader, len) if options.torch else (dt.DataLoader, None)
-        settings = {"num_workers": workers, "multiprocessing_context": options.start, "collate_fn": collate}
-        loader = kind(dataset, BATCH, shuffle=True, persistent_workers=True, **settings)
+        loader = dt.DataLoader(dataset, BATCH, True, num_workers=workers, multiprocessing_context=options.start)
         marks = {round(share * len(loader)) for share in SHARES}
         seen = [megabytes() for step, _ in enumerate(loader, 1) if step in marks]
         print(
             f"{workers} workers: {', '.join(f'{mb} MB at {share:.0%}' for mb, share in zip(seen, SHARES, strict=True))}"
         )
-        del loader
+        loader.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 8])
     parser.add_argument("--start", default="fork", help="how workers are started")
-    parser.add_argument("--torch", action="store_true", help="torchvision's dataset in torch's loader")
     main(parser.parse_args())
