@@ -11,7 +11,7 @@ import deflate
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_torch.native.jit import U8, U32, copy_bytes, inline, kernel, load_be64
+from dali_torch.native.jit import U8, U32, copy_bytes, inline, kernel, load_be64, load_le64, store_le64
 
 # Height, width, bits a sample, colour type, and the offsets of the first IDAT chunk and of the palette's chunk.
 # All 0 for a file that is left to Pillow.
@@ -41,6 +41,7 @@ _HARMLESS = np.array(
 _CHANNELS = np.array([1, 0, 3, 1, 2, 0, 4])  # By colour type.
 _DEPTHS = np.array([31, 0, 24, 15, 24, 0, 24])  # By colour type, the sum of the bit depths that it may have.
 _BEST_DEFLATE = 1032  # Deflate spends at least two bits on 258 bytes.
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4
 
 
@@ -173,6 +174,25 @@ def _unfilter(lines: U8, height: int, width: int, pixel_bytes: int, grey: bool, 
     return True
 
 
+@inline
+def _unfilter_line(method: Any, line: U8, above: U8, step: int) -> None:
+    """Most of a mask is as predicted, and is then the left neighbour's value or the line above. That goes by words."""
+    for channel in range(step):
+        at, left, corner = channel, np.int64(0), np.int64(0)
+        while at < len(line):
+            predicted = step == 1 and at + 8 <= len(line) and load_le64(line, at) == 0
+            if predicted and method == _SUB:
+                store_le64(line, at, np.uint64(left) * _EACH_BYTE)
+                at += 8
+            elif predicted and method == _PAETH and left == corner:
+                store_le64(line, at, load_le64(above, at))
+                at, left, corner = at + 8, np.int64(above[at + 7]), np.int64(above[at + 7])
+            else:
+                up = np.int64(above[np.uint64(at)])
+                left, corner = _predict(method, left, up, corner) + line[np.uint64(at)] & 255, up
+                line[np.uint64(at)], at = left, at + step
+
+
 @kernel
 def _unfilter_in_place(lines: U8, height: int, pitch: int, step: int) -> bool:
     """Each line of `pitch` bytes starts with its filter's number. `step` is the bytes between neighbours."""
@@ -185,14 +205,7 @@ def _unfilter_in_place(lines: U8, height: int, pitch: int, step: int) -> bool:
             for at in range(len(line)):
                 line[at] += above[at]
         elif method:
-            for channel in range(step):
-                left = corner = np.int64(0)
-                for at in range(np.uint64(channel), np.uint64(len(line)), np.uint64(step)):
-                    up = np.int64(above[at])
-                    # Where the line above is flat, as a mask mostly is, Paeth's filter picks the left neighbour.
-                    guess = left if method == _PAETH and up == corner else _predict(method, left, up, corner)
-                    left, corner = guess + line[at] & 255, up
-                    line[at] = left
+            _unfilter_line(method, line, above, step)
         above = line
     return True
 

@@ -22,8 +22,11 @@ CLASSES = np.random.default_rng(0).integers(0, 4, (9, 13), np.uint8)
 
 def filtered_png(rng, depth, colour, *chunks):
     """Any bytes after a valid filter type are a valid line."""
-    height, width = rng.randint(1, 12), rng.randint(1, 30)
-    size, values = -(-width * depth * {2: 3, 4: 2, 6: 4}.get(colour, 1) // 8), rng.choice([range(256), (0, 0, 1, 255)])
+    height, width = rng.randint(1, 12), rng.randint(1, 60)
+    size, values = (
+        -(-width * depth * {2: 3, 4: 2, 6: 4}.get(colour, 1) // 8),
+        rng.choice([range(256), (0,) * 20 + (1, 255)]),
+    )
     lines = b"".join(bytes([rng.randrange(5), *rng.choices(values, k=size)]) for _ in range(height))
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
     return png_file(header, *chunks, chunk(b"IDAT", zlib.compress(lines)))
@@ -140,3 +143,18 @@ def test_mistakes_in_the_features_name_their_fix(tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError, dt.DataError), match=fix):
             list(dt.DataLoader(dt.TFRecordDataset(path, features=features, transforms=transforms), num_workers=0))
+
+
+def test_a_damaged_palette_png_is_left_to_pillow_or_gives_its_pixels():
+    rng, accepted = random.Random(0), 0
+    for _ in range(2000):
+        palette = chunk(b"PLTE", rng.randbytes(rng.choice([0, 5, 6, 768, 768, 768, 771])))
+        chunks = rng.sample(
+            [palette, palette, chunk(b"tRNS", rng.randbytes(rng.choice([0, 3, 300])))], rng.randrange(3)
+        )
+        data = bytearray(filtered_png(rng, rng.choice([1, 2, 3, 4, 8, 16]), png.PALETTE, *chunks))
+        data[rng.randrange(len(data))] ^= rng.choice([0, 1, 255])
+        if (pixels := quick_png(bytes(data))) is not None:
+            assert np.array_equal(pixels, pillow(bytes(data)))
+            accepted += 1
+    assert accepted > 50
