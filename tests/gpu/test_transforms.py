@@ -43,6 +43,18 @@ def both(op, sample_type, device):
 
 @pytest.mark.parametrize(("transform", "sample_type"), CASES, ids=name_of)
 def test_augmentations(device, transform, sample_type):
+    assert_close_on_both(device, transform, sample_type)
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "3a", "augmix-m5"])
+def test_timm(device, policy):
+    data = pytest.importorskip("timm.data")
+    steps = data.create_transform(24, True, auto_augment=policy, re_prob=0.5, re_mode="rand", re_count=2).transforms
+    assert_close_on_both(device, steps[2], SampleType.PIL)
+    assert_close_on_both(device, steps[-1], SampleType.FLOAT)
+
+
+def assert_close_on_both(device, transform, sample_type):
     for ours, expected in both(op_of(transform, sample_type, 3), sample_type, device):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
         close = (ours.float() - expected.float()).abs() <= (2 / 255 if sample_type is SampleType.FLOAT else 2)
