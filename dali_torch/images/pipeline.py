@@ -18,8 +18,10 @@ from torch import Tensor
 from dali_torch.batch.deferred import ArrayRows, Output, Pictures, PilPictures, Program, Target, Unfinished
 from dali_torch.batch.memory import Allocate, Recycled, private
 from dali_torch.batch.op import upload
+from dali_torch.batch.per_sample import takes_keywords
 from dali_torch.batch.seeding import Seed, Seeder
 from dali_torch.images import opening
+from dali_torch.images.albumentations import Run
 from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work
 from dali_torch.images.decode import Decoded, Encoded, decoder_settings, opened, packed
 from dali_torch.images.endings import shorten_in_worker
@@ -145,6 +147,8 @@ class Pipeline:
 def _obstacle(own: Plan) -> str:
     if own.per_sample and not own.unknown:
         return "the per-sample steps need the pixels"
+    if any(isinstance(step, Run) or takes_keywords(step) for step in own.per_sample):
+        return "albumentations needs the pixels"
     if own.form.sample_type is not SampleType.PIL:
         return "a per-sample step comes after the conversion to a tensor. Move it before that, if it only crops"
     if not own.per_sample and not own.form.size:

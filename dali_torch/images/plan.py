@@ -159,11 +159,12 @@ def plan(transform: Any, channels: int, size: Size | None, *, on_host: bool) -> 
     def why_a_loop(number: int) -> str:
         op, form, name = ops[number], forms[number], _name(steps[number])
         if isinstance(op, Frame) and not op.keeps_size and form.size is None:
-            advice = "" if any(place < number for place in refusals) else " Put it first, with one resize at most."
-            return f"{name} gets pictures whose sizes may differ.{advice}"
+            late = any(place < number for place in refusals)
+            advice = "That costs little on a lazy picture" if late else "Put it first, with one resize at most"
+            return f"{name} gets pictures whose sizes may differ. {advice}."
         large = form.size is None or form.size[0] * form.size[1] > _SMALL
         if on_host and large and form.sample_type is SampleType.PIL and number < blur and _lacks_a_kernel(op):
-            return f"{name} is quicker in Pillow than batched on the CPU. On a GPU it is batched."
+            return f"{name} is quicker per sample than batched on the CPU. On a GPU it is batched."
         return refusals.get(number, "")
 
     reasons = list(map(why_a_loop, others))

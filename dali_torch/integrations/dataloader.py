@@ -275,7 +275,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def __repr__(self) -> str:
         loader, name = self._loader, repr(self._source)
         plans = loader.explain(self._options()) if isinstance(loader, Loader) else loader.explain(self._source)
-        if type(self._source).__repr__ is object.__repr__ and plans and isinstance(loader, Loader):
+        if isinstance(loader, ForeignLoader):
+            name = type(self._source).__name__
+        elif type(self._source).__repr__ is object.__repr__ and plans:
             name = f"{self.epoch_size()} samples of {' and '.join(map(repr, members(self._source)))}"
         return "\n  ".join([f"DataLoader({name}, batch_size={self.batch_size}, device={self._device()})", *plans])
 

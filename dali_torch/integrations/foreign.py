@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 from dali_torch.integrations import torch_internals
 from dali_torch.loader.delivery import Delivery
-from dali_torch.loader.explain import OWN_CODE
 from dali_torch.order.cursor import Cursor, Pass
 from dali_torch.order.sampling import Epoch
 from dali_torch.sources.loaders import LazyLoading
@@ -26,12 +25,10 @@ class ForeignLoader:
         self.cursor.seed = 0
 
     def explain(self, dataset: Any) -> list[str]:
-        lazy = "Its JPEGs are decoded only where the transform reads them, on the host."
-        faster = "dt.from_dataset(dataset) is faster, with other random draws than torch's."
         return [
-            "per sample: all, in torch's own loader",
-            f"  {lazy if LazyLoading(dataset).readers else OWN_CODE}",
-            f"  {faster}",
+            "per sample: your own code",
+            f"  It is not one of our datasets, so it gives torch's very batches. {LazyLoading(dataset).remark()}",
+            "  dt.from_dataset(dataset) is faster, and has other random draws.",
         ]
 
     def state_dict(self) -> dict[str, Any]:

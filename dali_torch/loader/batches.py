@@ -37,8 +37,8 @@ class BatchMaker:
     """A reader and the stage for it. Several threads may use it at once."""
 
     def __init__(self, reader: Reader, target: Target, resident: bool = False) -> None:
-        self.reader, self.target, self._outlines = reader, target, reader.outlines()
-        self.stage = stage = Stage(self._outlines, target, resident)
+        self.reader, self.target, self.outlines = reader, target, reader.outlines()
+        self.stage = stage = Stage(self.outlines, target, resident)
         self.users_code = reader.users_code or stage.users_code
         self.takes_gil = reader.takes_gil or any(pipeline.per_sample for pipeline in stage.pipelines)
         self.grain = min([reader.grain, *(pipeline.grain for pipeline in stage.pipelines)])
@@ -46,7 +46,7 @@ class BatchMaker:
 
     def key(self, copied: bool) -> object:
         """Equal for makers that give the same batches. Arrays of pictures count by value if they are to be `copied`."""
-        files = [getattr(column, "files", None) for outline in self._outlines for column in leaves(outline)]
+        files = [getattr(column, "files", None) for outline in self.outlines for column in leaves(outline)]
         arrays = [xxhash.xxh3_128_digest(each.data.data) for each in files if copied and isinstance(each, ArrayRows)]
         return self.reader.key(), [pipeline.key for pipeline in self.stage.pipelines], self.target, arrays
 
@@ -118,4 +118,5 @@ class Replacements:
             if self._left < 0:
                 cause = f"{error.cause} More than {self._limit} samples of this epoch are bad, too many to replace."
                 raise DataError(cause, error.file, error.record)
-            warnings.warn(f"Replaced a bad sample. {error}", stacklevel=2)
+            message = str(error).replace(", or pass on_error='replace'", "")
+            warnings.warn(f"Replaced a bad sample. {message}", stacklevel=2)

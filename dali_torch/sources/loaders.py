@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
+
+_OPENING = "dali_torch.images.opening"
 
 
 def lazy_loader(path: Any) -> Any:
@@ -52,11 +55,21 @@ class LazyLoading:
             if vars(dataset).get("loader") is lazy_loader:
                 vars(dataset)["loader"] = loader
 
+    @property
+    def _seems_lazy(self) -> bool:
+        """Only speed and advice depend on this."""
+        methods = (method for each in self._all for kind in type(each).__mro__ for method in vars(kind).values())
+        names = {name for each in methods for name in getattr(getattr(each, "__code__", None), "co_names", ())}
+        opener = getattr(sys.modules.get(_OPENING), "open_image", lazy_loader)
+        held = (value for each in self._all for value in vars(each).values())
+        return bool(self.readers) or "open_image" in names or any(value is opener for value in held)
+
+    def remark(self) -> str:
+        if self._seems_lazy:
+            return "Of a JPEG, only what the transform uses is decoded."
+        return 'If it reads JPEGs, dt.open_image(path) is quicker than Image.open(path).convert("RGB").'
+
     def warm(self) -> None:
         """Compile the kernels if they seem to be needed, so that forked workers need not each do so."""
-        methods = (method for each in self._all for kind in type(each).__mro__ for method in vars(kind).values())
-        named = any("open_image" in getattr(getattr(each, "__code__", None), "co_names", ()) for each in methods)
-        if self.readers or named or "dali_torch.images.opening" in sys.modules:
-            from dali_torch.images.opening import warm
-
-            warm()
+        if _OPENING in sys.modules or self._seems_lazy:
+            import_module(_OPENING).warm()

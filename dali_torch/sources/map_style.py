@@ -36,7 +36,9 @@ class _First:
 
 
 @dataclass(frozen=True)
-class _Lazily:
+class GetItem:
+    """A dataset's sample, with lazy pictures where it would use torchvision's default `loader`."""
+
     loading: LazyLoading
     get: Callable[[int], Any]
 
@@ -54,7 +56,7 @@ class ItemReader(Reader):
         self._dataset, self.size, self.replaces = dataset, len(dataset), replaces
         get = _First(dataset.__getitems__) if batched else dataset.__getitem__
         self._lazily = LazyLoading(dataset)
-        get = _Lazily(self._lazily, get) if self._lazily.readers else get
+        get = GetItem(self._lazily, get)
         self._get = Forgiving(get) if replaces else get
         self.fingerprint = fingerprint  # type: ignore[method-assign]
 

@@ -264,8 +264,24 @@ def test_the_repr_says_why_and_what_to_change(tmp_path, steps, remark):
     assert remark in repr(dt.DataLoader(dataset_of(tmp_path, FILES, T.Compose(steps))))
 
 
+def test_the_repr_promises_no_gpu_that_could_not_decode(tmp_path, A):
+    text = repr(dt.DataLoader(dataset_of(tmp_path, FILES, T.CenterCrop(8)), collate_fn=list))
+    assert "A collate_fn needs the samples" in text and "With a GPU" not in text and "Batched" not in text
+    text = repr(dt.DataLoader(dataset_of(tmp_path, FILES, A.Compose([A.Resize(8, 8)]))))
+    assert "A GPU cannot, because albumentations needs the pixels" in text
+
+
 def test_the_repr_of_other_peoples_datasets(tmp_path):
-    folder = torchvision.datasets.ImageFolder(write_folder(tmp_path, FILES), TRAIN)
-    assert "decoded only where the transform reads them" in repr(dt.DataLoader(folder))
-    assert "dt.open_image" in repr(dt.DataLoader(Own(with_pillow))) and "from_dataset" in repr(dt.DataLoader([1]))
-    assert "dt.open_image" in repr(dt.DataLoader(dt.from_dataset(Own(with_pillow))))
+    class WithPaths(torchvision.datasets.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index), self.samples[index][0]
+
+    lazy, advice = "only what the transform uses is decoded", "dt.open_image(path) is quicker"
+    for dataset, remark in [
+        (WithPaths(write_folder(tmp_path, FILES)), lazy),
+        (Own(dt.open_image), lazy),
+        (Own(with_pillow), advice),
+    ]:
+        assert remark in repr(dt.DataLoader(dataset)) and remark in repr(dt.DataLoader(dt.from_dataset(dataset)))
+    assert "dt.from_dataset(dataset) is faster" in repr(dt.DataLoader([1]))
+    assert "Leave loader= out" in repr(dt.DataLoader(dt.ImageFolder(tmp_path, loader=dt.open_image)))
