@@ -113,8 +113,9 @@ def stored_depth(data: U8) -> int:
     return start[24] if len(start) == 26 and int.from_bytes(start[:8], "big") == int(_SIGNATURE) else 0
 
 
-def is_deep_colour(data: U8) -> bool:
-    return stored_depth(data) == 16 and data[25] != GREY
+def is_grey(data: U8) -> bool:
+    """For a PNG."""
+    return data[25] == GREY
 
 
 def fewest_bytes(data: U8, height: int, width: int) -> int:

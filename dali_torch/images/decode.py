@@ -164,9 +164,12 @@ class Encoded:
     def own(self, row: int) -> Any:
         """`image`, or a uint16 tensor for a 16-bit PNG in colour, of which Pillow would keep only the high bytes."""
         data = self._pictures[row]
-        if self.mode or not png.is_deep_colour(data):
+        if self.mode or png.stored_depth(data) != 16:
             return self.image(row)
-        if (values := png.stored_samples(data, png.read_header(data))) is None:
+        values = png.stored_samples(data, png.read_header(data))
+        if png.is_grey(data):  # Older releases of Pillow would widen it to 32 bits.
+            return self.image(row) if values is None else PIL.Image.fromarray(values[..., 0])
+        if values is None:
             raise BadRow(
                 row, "it is a 16-bit colour PNG that is damaged, interlaced or has unusual chunks. Save it again."
             )

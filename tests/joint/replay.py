@@ -48,12 +48,16 @@ def distort(row):
 
 
 def sanitize(step):
+    """torchvision must be told of each list of labels, and kept from the mask of classes."""
+
     def getter(sample):
         return sample[1]["labels"], sample[1]["crowd"], sample[1]["points"]
 
-    def run(sample):
-        image, target = v2.SanitizeBoundingBoxes(step.min_size, step.min_area, getter)(sample)
-        return image, target | {"points": tv_tensors.wrap(target["points"], like=sample[1]["points"])}
+    def run(*inputs):
+        image, given = inputs if len(inputs) > 1 else inputs[0]
+        _, target = v2.SanitizeBoundingBoxes(step.min_size, step.min_area, getter)(image, given | {"classes": None})
+        points = tv_tensors.wrap(target["points"], like=given["points"])
+        return image, target | {"points": points, "classes": given["classes"]}
 
     return run
 

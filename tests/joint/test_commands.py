@@ -53,6 +53,8 @@ def test_inspect_prints_features_for_deeplab(tmp_path, cli):
 @pytest.mark.parametrize("source", ["coco", "records", "list"])
 def test_configs_transform_whole_samples_and_preview_draws_them(tmp_path, cli, source):
     """Each has one object in the middle of a picture that the transform pads."""
+    if source == "coco":
+        pytest.importorskip("pycocotools")
     polygon = [10, 10, 30, 10, 30, 30, 10, 30]
     annotations = write_coco(
         tmp_path, [(40, 40)], [[{"bbox": [10, 10, 20, 20], "category_id": 1, "segmentation": [polygon]}]]

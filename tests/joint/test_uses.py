@@ -18,7 +18,7 @@ from dali_torch.images.ops.distort import Distort
 from dali_torch.images.ops.sample_type import SampleType
 from dali_torch.order.draws import Draws
 from tests.formats.pictures import encode, picture
-from tests.joint.replay import assert_same_target
+from tests.joint.replay import assert_same_target, sanitize
 from tests.joint.scenes import FEATURES, TARGET, Scene, palette_png, write_scenes
 from tests.records import example, write_records
 from tests.shards.data import tar_bytes
@@ -39,12 +39,8 @@ def dataset(records, transforms, features=FEATURES, **options):
 
 
 def by_torchvision(steps, scene):
-    """torchvision must be told of each list of labels."""
-    lists = v2.SanitizeBoundingBoxes(
-        labels_getter=lambda sample: [sample[1][key] for key in ("labels", "crowd", "points")]
-    )
-    image, target = v2.Compose([lists if type(step) is type(lists) else step for step in steps])(*scene.sample())
-    return image, target | {"points": tv_tensors.KeyPoints(target["points"], canvas_size=F.get_size(image))}
+    steps = [sanitize(step) if isinstance(step, v2.SanitizeBoundingBoxes) else step for step in steps]
+    return v2.Compose(steps)(*scene.sample())
 
 
 def assert_equal(ours, theirs):

@@ -63,7 +63,13 @@ def _sanitize(step: Any, layout: Layout, sample: Any) -> Any:
     lenient = copy.copy(step)
     lenient._labels_getter = labels_getter(step, layout)
 
+    # torchvision would take the rows of a mask of classes for objects, if they were as many as the boxes.
+    hidden = {place for place in layout.places(Kind.MASK) if getattr(found.get(place), "ndim", 0) == 2}
+    sample = _map_places(lambda place, leaf: None if place in hidden else leaf, layout.template, sample)
+
     def drop(place: int, values: Any) -> Any:
+        if place in hidden:
+            return found[place]
         return keep(values, kept) if layout.parts[place].follows is not None and count(values) == len(kept) else values
 
     return _map_places(drop, layout.template, _call(lenient, sample))
