@@ -125,6 +125,12 @@ def _is_class_mask(value: Any, size: tuple[int, int] | None) -> bool:
     return _type_name(value) == "Mask" or (tuple(value.shape) == size and not value.dtype.is_floating_point)
 
 
+def _holds(dtype: torch.dtype, value: float) -> bool:
+    if dtype.is_floating_point or dtype is torch.bool:
+        return dtype.is_floating_point or value in (0, 1)
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
+
+
 @dataclass(frozen=True)
 class padded(Collation):
     """A `collate_fn` that pads pictures at the bottom and right to one tensor.
@@ -136,7 +142,8 @@ class padded(Collation):
     Args:
         multiple: The height and width are rounded up to a multiple of it.
         fill: The value of a picture's padding, as the model sees it.
-        mask_fill: The value of a mask's padding. The default is the class that losses usually ignore.
+        mask_fill: The value of a mask's padding. The default is the class that losses usually ignore. Masks
+            become int64 if their type cannot hold it.
 
     Example:
         >>> data = dt.CocoDetection("coco", "coco/instances.json", v2.Resize(24))
@@ -154,6 +161,10 @@ class padded(Collation):
             raise TypeError("Pass collate_fn=dt.padded(), with the brackets.")
         if operator.index(self.multiple) < 1:
             raise ValueError(f"multiple must be 1 or more, not {self.multiple}.")
+        if not isinstance(self.fill, numbers.Real) or not isinstance(self.mask_fill, numbers.Integral):
+            raise TypeError(
+                f"fill must be one number and mask_fill an integer, not {self.fill!r} and {self.mask_fill!r}."
+            )
 
     def _columns(self, columns: list[Sequence[Any]], empty: Empty) -> list[Any]:
         made: dict[int, Any] = {}
@@ -168,19 +179,21 @@ class padded(Collation):
             if place in made:
                 continue
             if _is_class_mask(values[0], size):
-                made[place] = self._pad(values, self.mask_fill, empty).tensors
+                made[place] = self._pad(values, self.mask_fill, empty, widens=True).tensors
             elif isinstance(values[0], numbers.Real | np.bool_) or getattr(values[0], "shape", None) == ():
                 made[place] = torch.utils.data.default_collate(list(values))
             else:
                 made[place] = _lists(values, empty)
         return [made[place] for place in range(len(columns))]
 
-    def _pad(self, values: Sequence[Any], fill: float, empty: Empty) -> Padded:
+    def _pad(self, values: Sequence[Any], fill: float, empty: Empty, widens: bool = False) -> Padded:
         values = [value if isinstance(value, Unwritten) else as_tensor(value) for value in values]
         require_equal([describe(value.shape[:-2], value.dtype) + " before height and width" for value in values])
         sizes = [(value.shape[-2], value.shape[-1]) for value in values]
         size = (-(-max(sides) // self.multiple) * self.multiple for sides in zip(*sizes, strict=True))
-        out = empty((len(values), *values[0].shape[:-2], *size), values[0].dtype, Tensor)
+        if not (holds := _holds(values[0].dtype, fill)) and not widens:
+            raise ValueError(f"Pictures of {values[0].dtype} cannot hold fill={fill}. Convert them with v2.ToDtype.")
+        out = empty((len(values), *values[0].shape[:-2], *size), values[0].dtype if holds else torch.int64, Tensor)
         for row, (height, width) in enumerate(sizes):
             _at_row(row, write_into, out[row, ..., :height, :width], values[row])
             out[row, ..., :height, width:].fill_(fill)

@@ -50,7 +50,7 @@ class MaskFiles:
             with ThreadPoolExecutor(FETCH_THREADS, initializer=current_stop().obey) as pool:
                 return [Items(pool.map(read_file, paths, remote, range(len(ids))))]
         except BadRow as bad:
-            raise BadRow(bad.row, f"as for its mask, {bad.cause}") from None
+            raise BadRow(bad.row, f"its mask{bad.cause.removeprefix('it')}") from None
 
     def place(self, sample: int) -> str:
         return f" Its mask is {os.fspath(self._files.paths[sample])}."

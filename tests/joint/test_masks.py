@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import dali_torch as dt
@@ -138,6 +139,7 @@ def test_mistakes_in_the_features_name_their_fix(tmp_path):
         ((dt.Image("image"), dt.Boxes("boxes", labels="label")), None, r"dt.Int64\('label', shape=\(None,\)\)"),
         ((dt.Boxes("boxes", labels="label"), dt.Int64("label")), None, r"shape=\(None,\)"),
         ((dt.Boxes("boxes", normalized=True),), None, "Add a dt.Image"),
+        (FEATURES, v1.Compose([v1.ToTensor()]), "torchvision.transforms.v2"),
         (FEATURES, [v2.RandomCrop(9)], "v2.Compose"),
         ((dt.Image("image"), dt.Boxes("boxs")), None, "boxes"),
     ]:

@@ -222,7 +222,7 @@ def test_an_image_list_reads_its_targets_as_masks(tmp_path):
     assert torch.equal(data[1][1], batch[1]) and data[1][0].size == (40, 40)
     ((_, labels),) = dt.DataLoader(dt.ImageList(paths, [4, 5, 6], root=tmp_path, transforms=crop), 3, num_workers=0)
     assert labels.tolist() == [4, 5, 6]
-    for wrong, cause in (("0.PNG", "has size .* Its mask is .*0.PNG"), ("gone.png", "its mask, it cannot be read")):
+    for wrong, cause in (("0.PNG", "has size .* Its mask is .*0.PNG"), ("gone.png", "its mask cannot be read")):
         data.targets[2] = wrong
         with pytest.raises(dt.DataError, match=f"2.jpg: .*{cause}"):
             list(dt.DataLoader(data, 3, num_workers=0))
@@ -286,3 +286,20 @@ def saved(value):
         return value
     np.save(file := io.BytesIO(), value)
     return file.getvalue()
+
+
+def test_boxes_that_the_users_code_drops_leave_no_list_behind(records):
+    data = dataset(
+        records, lambda *sample: v2.Compose(FIXED)(*sample), (FEATURES[0], TARGET | {"classes": TARGET["number"]})
+    )
+    with pytest.raises(ValueError, match=r"entries in 'crowd'.*straight in the v2\.Compose"):
+        list(dt.DataLoader(data, 20, num_workers=0))
+
+
+def test_a_fill_is_never_wrapped_round(records):
+    data = dataset(records, None, (dt.Image("image"), dt.Mask("mask")))
+    _, masks = next(iter(dt.DataLoader(data, 2, num_workers=0, collate_fn=dt.padded(128, mask_fill=-100))))
+    height, width = SCENES[0].classes.shape
+    assert masks[0, -1, -1] == -100 and np.array_equal(masks[0, :height, :width], SCENES[0].classes)
+    with pytest.raises(ValueError, match="cannot hold fill=-1"):
+        list(dt.DataLoader(data, 2, num_workers=0, collate_fn=dt.padded(fill=-1)))

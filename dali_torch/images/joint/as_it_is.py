@@ -81,6 +81,21 @@ def _with_plain_pictures(step: Transform, layout: Layout, sample: Any) -> Any:
     return _call(step, sample)
 
 
+def _require_one_row_a_box(layout: Layout, sample: Any) -> Any:
+    """We cannot see which boxes the user's own code has dropped, and so cannot drop the rest with them."""
+    found: dict[int, Any] = {}
+    _map_places(found.setdefault, layout.template, sample)
+    for place, values in found.items():
+        part, boxes = layout.parts[place], found.get(layout.parts[place].follows)  # type: ignore[arg-type]
+        if count(boxes) is not None and count(values) not in (None, count(boxes)):
+            raise ValueError(
+                f"The transform has left {count(boxes)} boxes, but {count(values)} entries in {part.name}. Put"
+                " SanitizeBoundingBoxes straight in the v2.Compose that is transforms=, where it drops from every list."
+                " Or drop those entries too, or leave that list out of the dataset."
+            )
+    return sample
+
+
 def calls(plan: JointPlan) -> list[Transform]:
     """The plan's other steps, as functions of a sample."""
     layout, made = plan.layout, []
@@ -91,4 +106,5 @@ def calls(plan: JointPlan) -> list[Transform]:
             made.append(partial(_with_plain_pictures, step, layout))
         else:
             made.append(partial(_call, step))
-    return list(made)
+    checks = made and any(part.follows is not None for part in layout.parts)
+    return [*made, partial(_require_one_row_a_box, layout)] if checks else list(made)

@@ -56,10 +56,10 @@ class MaskFile:
         try:
             image = Encoded([self._data], None).own(0)
         except BadRow as bad:
-            raise BadRow(self._row, f"the mask {self._name} cannot be read: {bad.cause}") from None
+            raise BadRow(self._row, f"{self._name} cannot be read: {bad.cause}") from None
         values = np.atleast_3d(np.array(image.permute(1, 2, 0) if isinstance(image, Tensor) else image))
         if values.dtype.kind == "f":
-            raise BadRow(self._row, f"the mask {self._name} holds fractions, not classes. Read it as Image(mode=None).")
+            raise BadRow(self._row, f"{self._name} holds fractions, and a mask needs class numbers.")
         if (depth := png.stored_depth(self._data)) in (2, 4) and image.mode == "L":
             return values // (255 // (2**depth - 1))  # Pillow has stretched them to 255.
         return (values != 0).astype(np.uint8) if values.dtype == bool else values
@@ -73,8 +73,7 @@ class MaskFile:
         if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
             raise BadRow(
                 self._row,
-                f"the mask {self._name} is a colour picture, and holds no class numbers. Save it as a palette or grey"
-                " PNG, or read it with dt.Image.",
+                f"{self._name} is a colour picture, and holds no class numbers. Save it as a palette or grey PNG.",
             )
         return Patch(values[..., 0] if values.dtype == np.uint8 else values[..., 0].astype(np.int32))
 

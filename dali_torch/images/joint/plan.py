@@ -121,6 +121,15 @@ def as_it_is(layout: Layout, transform: Transform | None) -> JointPlan:
     """The plan that leaves everything to the user's own objects."""
     _refuse_lone_geometry(layout)
     rest = flat_steps(transform)
+    for step in rest if len(layout.parts) > 1 else ():
+        if (
+            type(step).__module__ == v1.Resize.__module__
+            and not hasattr(step, "transforms")
+            and type(step) is not v1.Lambda
+        ):
+            raise TypeError(
+                f"transforms= has v1's {_name(step)}, which takes a picture alone. Use torchvision.transforms.v2."
+            )
     own = [part.transform for part in layout.parts if part.transform is not None]
     summary = "per sample: all" if rest or own else "no transform"
     return JointPlan(State(layout, False, 0), (), tuple(rest), tuple(map(id, rest + own)), summary=summary)
