@@ -64,7 +64,7 @@ def run_on_host(
 
 def warm_kernels(plan: Plan) -> None:
     """Compile those that the ops use, so that forked workers need not each do so. Enough samples draw every branch."""
-    ops = tuple(op for op in plan.ops if not isinstance(op, Frame))
+    ops: Any = tuple(op for op in plan.ops if not isinstance(op, Frame))
     if plan.form.dtype is torch.uint8 and not all(isinstance(op, Rescale) for op in ops[:1]):
         _warm(ops, plan.form.channels)
 

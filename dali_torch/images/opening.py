@@ -22,7 +22,7 @@ class _EqualsJpegImageFile(EqualsItsBase, type(JpegImageFile)):  # type: ignore[
     """Newer releases of Pillow give their files a metaclass too."""
 
 
-class _LazyJpeg(JpegImageFile, metaclass=_EqualsJpegImageFile):
+class _LazyJpeg(JpegImageFile, metaclass=_EqualsJpegImageFile):  # type: ignore[metaclass]
     """Pillow's opened file, whose conversions, crops and resizes are lazy until it is drafted or loaded."""
 
     _lazy: LazyImage
