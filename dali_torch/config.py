@@ -6,7 +6,7 @@ settings:                        # The script's own, checked against its datacla
 data:
   train:
     source:
-      type: tfrecord             # Or cifar10, cifar100, folder, list, mix, weighted, with the class's arguments.
+      type: tfrecord             # Or webdataset, parquet, folder, mix and others, with the class's arguments.
       path: ${settings.root}/train-*
       features:                  # A list gives batches that are tuples, and a mapping gives dicts.
         - {type: Image, key: image/encoded}
@@ -55,18 +55,8 @@ import dali_torch as dt
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.paths import Finder
 
-_SOURCES = {
-    "tfrecord": "TFRecordDataset",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-    "folder": "ImageFolder",
-    "list": "ImageList",
-    "coco": "CocoDetection",
-    "mix": "Mix",
-    "weighted": "Weighted",
-}
 _ANNOTATIONS = ("Mask", "Boxes", "Keypoints")  # With one of these, `transforms` take the whole sample.
-_FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Record", *_ANNOTATIONS)
+_FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Text", "Json", "Tensor", "Record", *_ANNOTATIONS)
 # These take Python objects, which only the caller can give.
 _CODE = {
     *("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
@@ -316,34 +306,69 @@ def _collate(spec: Any) -> Any:
 
 def _source(spec: Any, transform: Any) -> Callable[[], Any]:
     kind, arguments = _typed(spec, _SOURCES)
-    source = getattr(dt, _SOURCES[kind])
     if "transforms" in arguments:
         transform = _compose(arguments.pop("transforms"))
-    inner = arguments.pop("dataset", None) if kind == "weighted" else None
-    masks = kind == "list" and "masks" in arguments
-    if masks:
-        arguments["targets"] = _list(arguments.pop("masks"))
+    name, prepare = _SOURCES[kind]
+    return prepare(getattr(dt, name), arguments, transform)
+
+
+def _with_transform(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
     _check_arguments(arguments, source)
-    if kind == "weighted":
-        with _at("dataset"):
-            whole = _source(inner, transform)
-        return lambda: source(whole(), **arguments)
-    if kind == "mix":
-        parts = []
-        for number, part in enumerate(_list(arguments.pop("datasets"))):
-            with _at(f"datasets.{number}"):
-                parts.append(_source(part, transform))
-        return lambda: source([part() for part in parts], **arguments)
-    if kind == "tfrecord":
-        with _at("features"):
-            joint = _is_annotated(arguments.get("features"))
-            arguments["features"] = _features(arguments.get("features"), None if joint else transform)
-            arguments["transforms"] = transform if joint else None
-    elif kind == "coco" or masks:
-        arguments["transforms"] = transform or _compose(["Identity"])
-    else:
-        arguments["transform"] = transform
-    return functools.partial(source, **arguments)
+    return functools.partial(source, **arguments, transform=transform)
+
+
+def _with_targets(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
+    _check_arguments(arguments, source)
+    return functools.partial(source, **arguments, transforms=transform or _compose(["Identity"]))
+
+
+def _with_features(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
+    _check_arguments(arguments, source)
+    with _at("features"):
+        joint = _is_annotated(arguments.get("features"))
+        arguments["features"] = _features(arguments.get("features"), None if joint else transform)
+    return functools.partial(source, **arguments, transforms=transform if joint else None)
+
+
+def _listed(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
+    if "masks" not in arguments:
+        return _with_transform(source, arguments, transform)
+    arguments["targets"] = _list(arguments.pop("masks"))
+    return _with_targets(source, arguments, transform)
+
+
+def _mixed(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
+    _check_arguments(arguments, source)
+    parts = []
+    for number, part in enumerate(_list(arguments.pop("datasets"))):
+        with _at(f"datasets.{number}"):
+            parts.append(_source(part, transform))
+    return lambda: source([part() for part in parts], **arguments)
+
+
+def _weighted(source: type, arguments: dict[str, Any], transform: Any) -> Callable[[], Any]:
+    inner = arguments.pop("dataset", None)
+    _check_arguments(arguments, source)
+    with _at("dataset"):
+        whole = _source(inner, transform)
+    return lambda: source(whole(), **arguments)
+
+
+# For each type of source: its class, and what checks its arguments and hands it the transforms.
+_SOURCES = {
+    "tfrecord": ("TFRecordDataset", _with_features),
+    "webdataset": ("WebDataset", _with_features),
+    "parquet": ("ParquetDataset", _with_features),
+    "tfds": ("TFDS", _with_transform),
+    "rlds": ("RLDS", _with_transform),
+    "cifar10": ("CIFAR10", _with_transform),
+    "cifar100": ("CIFAR100", _with_transform),
+    "folder": ("ImageFolder", _with_transform),
+    "list": ("ImageList", _listed),
+    "coco": ("CocoDetection", _with_targets),
+    "mix": ("Mix", _mixed),
+    "weighted": ("Weighted", _weighted),
+}
 
 
 def _is_annotated(spec: Any) -> bool:

@@ -61,11 +61,14 @@ class Server(ExitStack):
         return f"http{'s' * bool(self.tls)}://127.0.0.1:{listener.server_port}"
 
     def uri(self, scheme, name=""):
-        roots = {"gs": "gs://bucket", "az": "az://container", "hf": "hf://datasets/me/set"}
-        return f"{roots[scheme]}/{name}" if scheme in roots else f"{self.url}/files/{name}"
+        return f"{root(scheme, self.url)}/{name}"
 
     def count(self, part):
         return sum(part in each.path for each in self.seen)
+
+
+def root(scheme, url):
+    return {"gs": "gs://bucket", "az": "az://container", "hf": "hf://datasets/me/set"}.get(scheme, f"{url}/files")
 
 
 def _generation(file):
@@ -121,7 +124,9 @@ class _Handler(BaseHTTPRequestHandler):
         size = stop = file.stat().st_size
         status, start = 200, 0
         headers = {"ETag": f'"{_generation(file)}"', "Last-Modified": formatdate(0, usegmt=True), **(headers or {})}
-        if owner.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+        if owner.ranges and (
+            span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["x-ms-range"] or self.headers["Range"] or "")
+        ):
             status, start, stop = 206, int(span[1]), min(int(span[2] or size) + 1, size)
             if start >= size:
                 return self.reply(416, {"Content-Range": f"bytes */{size}"})

@@ -16,11 +16,13 @@ from dali_torch.order.ranks import core_share, get_device
 from dali_torch.sources.readable import reader_of
 
 _ADVICE = {
-    "fetch": "The workers wait for S3. Set source.cache_dir to a local disk, or run nearer to the bucket.",
+    "fetch": "The workers wait for bytes. For remote data, set source.cache_dir to a local disk, or run nearer to it."
+    " For Parquet, ask only for the columns that you use.",
     "read": "Put the data on a faster disk. For a folder of small files, `dali-torch pack` saves opening each.",
     "parse": "Ask only for the features that you use, and store large arrays as bytes, for Raw.",
-    "decode": "With a GPU, set loader.decode to device. `dali-torch index --seek` makes the first epoch as fast as"
-    " later ones. Put the crop or resize first among the transforms, and store pictures no larger than you need.",
+    "decode": "With a GPU, set loader.device: the plan above says what keeps decoding on the host."
+    " `dali-torch index --seek` makes the first epoch as fast as later ones. Put the crop or resize first among the"
+    " transforms, and store pictures no larger than you need.",
     "transform": "Put the crop or resize first among the transforms. With loader.device set, more of them run there.",
     "deliver": "The training process's own share is the limit. Raise loader.batch_size, or set loader.device.",
 }
@@ -53,6 +55,7 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         advice.append(f"Leave loader.num_workers out: it is {loader.num_workers}, with {core_share()} cores to use.")
     rate, epochs = samples / (end - start), samples / loader.epoch_size()
     facts = {
+        "plan": plan,
         "samples_per_second": rate,
         "samples": samples,
         "seconds": end - start,

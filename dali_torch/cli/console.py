@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dali_torch.errors import DataError
+from dali_torch.errors import DataError, without_queries
 
 BAD_DATA, MISUSE = 1, 2
 
@@ -42,4 +42,7 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
 
 
 def listed(problems: Iterable[DataError]) -> list[dict[str, Any]]:
-    return [{"file": problem.file, "record": problem.record, "cause": problem.cause} for problem in problems]
+    return [
+        {"file": each.file and without_queries(each.file), "record": each.record, "cause": without_queries(each.cause)}
+        for each in problems
+    ]

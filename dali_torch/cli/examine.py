@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from dali_torch.batch.features import Bytes, ValueList
 from dali_torch.cache.indexes import is_compressed
 from dali_torch.cli.salvage import Found, salvage
-from dali_torch.cli.sources import Pictures, total_size
+from dali_torch.cli.samples import checking_reader, contents_of, passing
+from dali_torch.cli.sources import Pictures, Source, Tables, Tars, files_of, total_size
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.compression import inflate
 from dali_torch.formats.example.infer import survey
@@ -23,7 +25,7 @@ from dali_torch.formats.tfrecord.framing import FRAMING, HEADER
 from dali_torch.formats.tfrecord.index import REMAKE, read_index
 from dali_torch.native.jit import I64, U8
 from dali_torch.storage.files import CHUNK_BYTES, File
-from dali_torch.storage.parallel import THREADS, Chunks, in_parallel
+from dali_torch.storage.parallel import THREADS, Chunks, current_progress, in_parallel
 
 _SURVEYED = 64
 _USUAL_KEY = "image/encoded"
@@ -41,19 +43,21 @@ class Findings:
 
 def examine(
     label: str,
-    source: list[File] | Pictures,
+    source: Source,
     visit: Visit,
     keys: list[str] | None,
     index_of: Callable[[int], File | None] = lambda _: None,
 ) -> Findings:
     """`keys` name the features that hold pictures. Without them, each file's first records tell."""
-    files = source.files if isinstance(source, Pictures) else source
+    files = files_of(source)
 
     def work(place: int, chunks: Chunks) -> Findings:
         file, findings = files[place], Findings()
         try:
             if isinstance(source, Pictures):
                 findings.pictures += visit(_array(b"".join(chunks(file))))
+            elif isinstance(source, Tars | Tables):
+                _check_samples(type(source)([file]), findings, visit, keys, decoders, index_of(place))
             else:
                 _RecordFile(file, findings, visit, keys, decoders).read(chunks(file), lambda: index_of(place))
         except BadRow as bad:
@@ -71,6 +75,39 @@ def examine(
 
 def _array(picture: bytes) -> U8:
     return np.frombuffer(bytearray(picture), np.uint8)
+
+
+def _count_pictures(
+    key: str, required: bool, visit: Visit, report: Callable[[int, str], None], number: int, pictures: list[bytes]
+) -> int:
+    if not pictures and required:
+        report(number, f"it has no picture under {key!r}. Remove the record, or check the key.")
+    count = 0
+    for picture in pictures:
+        try:
+            count += visit(_array(picture))
+        except BadRow as bad:
+            report(number, f"under {key!r}, {bad.cause}")
+    return count
+
+
+def _check_samples(
+    source: Tars | Tables, findings: Findings, visit: Visit, keys: list[str] | None, pool: Executor, index: File | None
+) -> None:
+    """One file. A tar is read by its index, so that a wrong one shows."""
+    (file,), progress = source.files, current_progress()
+    reader, pictures = checking_reader(contents_of(source, [index.uri] if index else None), keys)
+
+    def report(number: int, cause: str) -> None:
+        findings.problems.append(DataError(cause, file.uri, int(number)))
+
+    findings.records = reader.size
+    for ids, columns in passing(reader, np.arange(reader.size), findings.problems.append):
+        progress(file.size * len(ids) // reader.size)
+        for key, required in pictures.items():
+            findings.pictures += sum(
+                pool.map(partial(_count_pictures, key, required, visit, report), ids, columns[key])
+            )
 
 
 class _RecordFile:
@@ -173,17 +210,6 @@ class _RecordFile:
 
     def _check_pictures(self, column: int, numbers: I64, rows: list[list[bytes]]) -> None:
         assert self._features
-        key = self._features[column].key
-
-        def check(number: int, pictures: list[bytes]) -> int:
-            if not pictures and self._picture_columns[column]:
-                self._report(number, f"it has no picture under {key!r}. Remove the record, or check the key.")
-            count = 0
-            for picture in pictures:
-                try:
-                    count += self._visit(_array(picture))
-                except BadRow as bad:
-                    self._report(number, f"under {key!r}, {bad.cause}")
-            return count
-
-        self._findings.pictures += sum(self._pool.map(check, numbers, rows))
+        key, required = self._features[column].key, self._picture_columns[column]
+        count = partial(_count_pictures, key, required, self._visit, self._report)
+        self._findings.pictures += sum(self._pool.map(count, numbers, rows))

@@ -10,17 +10,21 @@ import numpy as np
 from dali_torch.batch.features import Image, Record
 from dali_torch.cli.annotated import recognise
 from dali_torch.cli.console import Result, counted, in_bytes, table
-from dali_torch.cli.sources import Pictures, find_source, total_size
+from dali_torch.cli.samples import contents_of
+from dali_torch.cli.sources import Pictures, Tables, Tars, find_source, total_size
 from dali_torch.datasets.tfrecord import TFRecordDataset
 from dali_torch.formats.example.infer import Summary, Survey
 from dali_torch.formats.tfrecord.framing import FRAMING
 from dali_torch.storage.paths import Finder
 
 
-def run(paths: list[str], index_path: str | None, split: str | None) -> Result:
-    source = find_source(Finder(), paths, split)
+def run(paths: list[str], index_path: str | None, split: str | None, name: str | None) -> Result:
+    finder = Finder()
+    source = find_source(finder, paths, split, name)
     if isinstance(source, Pictures):
         return _folder(source)
+    if isinstance(source, Tars | Tables):
+        return _samples(source, index_path)
     dataset = TFRecordDataset([file.uri for file in source], index_path, Record())
     records, survey = dataset.records, dataset.survey()
     sizes = np.diff(records.bounds)
@@ -46,6 +50,8 @@ def run(paths: list[str], index_path: str | None, split: str | None) -> Result:
         else:
             lines += ["The records are not Examples, or hold no features."]
         lines += ["", *filter(None, [layout, code])]
+    if source and finder.get(source[0].sibling("features.json")):
+        lines += ["", "TFDS wrote this folder. dt.TFDS reads it with its own shapes and types, and dt.RLDS by steps."]
     return Result(facts, lines)
 
 
@@ -77,6 +83,22 @@ def _code(survey: Survey) -> str:
         else:
             lines.append(f"    {name!r}: {feature!r},")
     return "\n".join(["features={", *lines, "}"])
+
+
+def _samples(source: Tars | Tables, index_path: str | None) -> Result:
+    dataset, features, _, rows = contents_of(source, index_path)
+    kind, size, classes = type(dataset).__name__, total_size(source.files), getattr(dataset, "class_names", {})
+    code = "\n".join(["features={", *(f"    {name!r}: {each!r}," for name, each in features.items()), "}"])
+    facts = {"dataset": kind, "files": len(source.files), "records": len(dataset), "bytes": size}
+    lines = [
+        f"{counted(len(dataset), 'sample')} in {counted(len(source.files), 'file')}, {in_bytes(size)}, for dt.{kind}.",
+        "",
+        *table([("key", "kind", "missing"), *((repr(r["key"])[1:-1], r["kind"], f"{r['missing']:.1%}") for r in rows)]),
+        *(f"{key!r} has {len(names):,} classes, such as {names[:5]}." for key, names in classes.items()),
+        "",
+        code,
+    ]
+    return Result(facts | {"features": rows, "classes": classes, "code": code}, lines)
 
 
 def _folder(pictures: Pictures) -> Result:

@@ -15,7 +15,7 @@ from dali_torch.cli.console import BAD_DATA, MISUSE, Result
 from dali_torch.errors import DataError
 
 app = typer.Typer(
-    help="Look at, index, check and pack data for dali_torch. Paths may be local or s3://.",
+    help="Look at, index, check and pack data for dali_torch. Paths may be local, s3://, gs://, az://, hf:// or https://.",
     epilog="Exit codes: 0 for success, 1 for bad or unreadable data, 2 for a mistake in the command or the config.",
     no_args_is_help=True,
     add_completion=False,
@@ -24,8 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Paths = Annotated[list[str], Argument(metavar="PATH...", help="Files, folders, globs or name@N.")]
-Split = Annotated[str | None, Option(help="The split of a TFDS folder.")]
+Paths = Annotated[list[str], Argument(metavar="PATH...", help="Files, folders, globs, braces or name@N.")]
+Split = Annotated[str | None, Option(help="The split of a folder of TFDS or of the Hugging Face hub.")]
+Name = Annotated[str | None, Option(help="The config of a dataset of the Hugging Face hub.")]
 IndexPath = Annotated[str | None, Option(help="The indexes, if they are not beside the data.")]
 Keys = Annotated[list[str] | None, Option("--image", metavar="KEY", help="A feature of pictures. By default, found.")]
 ConfigPath = Annotated[str, Argument(metavar="CONFIG", help="A YAML file.")]
@@ -41,9 +42,11 @@ class Cifar(str, Enum):
 
 
 @app.command()
-def inspect(paths: Paths, index_path: IndexPath = None, split: Split = None, as_json: Json = False) -> None:
+def inspect(
+    paths: Paths, index_path: IndexPath = None, split: Split = None, name: Name = None, as_json: Json = False
+) -> None:
     """Show counts, sizes, features and a features= to paste."""
-    _run("inspect", as_json, paths, index_path, split)
+    _run("inspect", as_json, paths, index_path, split, name)
 
 
 @app.command()
@@ -53,18 +56,24 @@ def index(
     seek: Annotated[bool, Option("--seek", help="Also put the JPEGs' seek tables in the cache.")] = False,
     keys: Keys = None,
     split: Split = None,
+    name: Name = None,
     as_json: Json = False,
 ) -> None:
-    """Write FILE.idx for each file, as tfrecord2idx does."""
-    _run("index", as_json, paths, out, seek, keys, split)
+    """Write FILE.idx for each file, as tfrecord2idx or wds2idx does."""
+    _run("index", as_json, paths, out, seek, keys, split, name)
 
 
 @app.command()
 def verify(
-    paths: Paths, index_path: IndexPath = None, keys: Keys = None, split: Split = None, as_json: Json = False
+    paths: Paths,
+    index_path: IndexPath = None,
+    keys: Keys = None,
+    split: Split = None,
+    name: Name = None,
+    as_json: Json = False,
 ) -> None:
     """List every bad record, picture and index."""
-    _run("verify", as_json, paths, index_path, keys, split)
+    _run("verify", as_json, paths, index_path, keys, split, name)
 
 
 @app.command()
@@ -147,7 +156,7 @@ def _run(command: str, as_json: bool, *arguments: Any) -> None:
 
 def _explain(error: Exception) -> str:
     parts = [str(error), *getattr(error, "__notes__", ())]
-    if not isinstance(error, DataError | OSError | ValueError):
+    if not isinstance(error, DataError | OSError | ValueError | ImportError):
         parts = [f"{type(error).__name__}:", *parts, "DALI_TORCH_TRACEBACK=1 shows where."]
     return " ".join(parts)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dali_torch.errors import DataError
+from dali_torch.errors import DataError, without_queries
 from dali_torch.storage.stores import store_of
 
 
@@ -17,7 +17,9 @@ def staged(uri: str) -> Iterator[Path]:
     except DataError:
         raise
     except OSError as error:
-        raise OSError(f"{uri} cannot be written ({error.strerror or error}). Choose another place for it.") from None
+        raise OSError(
+            f"{without_queries(uri)} cannot be written ({error.strerror or error}). Choose another place for it."
+        ) from None
 
 
 def write(uri: str, content: bytes) -> None:

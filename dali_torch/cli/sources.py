@@ -1,13 +1,16 @@
-"""What a path on the command line stands for: record files, or a folder of pictures."""
+"""What a path on the command line stands for: TFRecords, tar shards, Parquet files or a folder of pictures."""
 
 from __future__ import annotations
 
-import os
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
 from dali_torch.cli.output import inside
+from dali_torch.errors import DataError
+from dali_torch.sources.parquet.layout import find_parquet, is_parquet_name
 from dali_torch.sources.tfrecord.pairing import find_data
+from dali_torch.sources.webdataset.shards import is_tar_name
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.files import File, file_at
 from dali_torch.storage.paths import Finder
@@ -24,6 +27,19 @@ class Pictures:
     labels: list[int]
 
 
+@dataclass(frozen=True)
+class Tars:
+    files: list[File]
+
+
+@dataclass(frozen=True)
+class Tables:
+    files: list[File]
+
+
+Source = list[File] | Tars | Tables | Pictures  # A plain list holds TFRecords.
+
+
 def find_pictures(folder: str) -> Pictures:
     from dali_torch.datasets.folder import ImageFolder
 
@@ -36,16 +52,45 @@ def find_pictures(folder: str) -> Pictures:
     return Pictures(root, dataset.classes, files, dataset.targets)
 
 
-def find_source(finder: Finder, paths: list[str], split: str | None) -> list[File] | Pictures:
-    """A folder with no record files directly in it may be an image folder."""
+def find_source(finder: Finder, paths: list[str], split: str | None, name: str | None = None) -> Source:
+    """Names tell the format, else the first file's start. A folder with no data directly in it has other layouts."""
     try:
-        return list(dict.fromkeys(find_data(finder, paths, split)))
+        files = list(dict.fromkeys(find_data(finder, paths, split))) if name is None else None
     except NotFound:
-        uri = to_uri(paths[0])
-        if len(paths) == 1 and split is None and (is_remote(uri) or os.path.isdir(uri)):
+        if len(paths) > 1 or not finder.is_folder(paths[0]):
+            raise
+        on_hub = finder.get(inside(to_uri(paths[0]), "README.md")) and _has_parquet(finder, paths[0])
+        if split is None and not on_hub:
             with suppress(NotFound):
-                return find_pictures(uri)
-        raise
+                return find_pictures(paths[0])
+        if not on_hub and not _has_parquet(finder, paths[0]):
+            raise
+        files = None
+    if files is None:
+        return Tables(find_parquet(finder, paths, split, name).files)
+    for kind, is_named in ((Tars, is_tar_name), (Tables, is_parquet_name)):
+        if named := [file for file in files if is_named(file.name)]:
+            return kind(named)
+    head = _head(files[0]) if files else b""
+    return Tars(files) if head[257:262] == b"ustar" else Tables(files) if head[:4] == b"PAR1" else files
+
+
+def _has_parquet(finder: Finder, folder: str) -> bool:
+    with suppress(NotFound):
+        return bool(finder.find(inside(to_uri(folder), "**/*"), is_parquet_name))
+    return False
+
+
+def _head(file: File) -> bytes:
+    """Inflated if need be. Whatever is wrong with the file is reported when it is read."""
+    with suppress(DataError, zlib.error):
+        head = file.read(0, min(file.size, 4096))
+        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, 512) if head[:3] == b"\x1f\x8b\x08" else head
+    return b""
+
+
+def files_of(source: Source) -> list[File]:
+    return source if isinstance(source, list) else source.files
 
 
 def total_size(files: list[File]) -> int:

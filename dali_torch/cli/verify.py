@@ -6,21 +6,23 @@ import numpy as np
 
 from dali_torch.cli.console import BAD_DATA, Result, counted, listed
 from dali_torch.cli.examine import examine
-from dali_torch.cli.sources import Pictures, find_source
+from dali_torch.cli.sources import Pictures, Tables, files_of, find_source
 from dali_torch.images.decode import Encoded
 from dali_torch.native.jit import U8
 from dali_torch.sources.tfrecord.pairing import index_finder
 from dali_torch.storage.paths import Finder
 
 
-def run(paths: list[str], index_path: str | None, keys: list[str] | None, split: str | None) -> Result:
+def run(
+    paths: list[str], index_path: str | None, keys: list[str] | None, split: str | None, name: str | None
+) -> Result:
     finder = Finder()
-    source = find_source(finder, paths, split)
-    if isinstance(source, Pictures):
-        files, found = len(source.files), examine("Verifying", source, _decode, keys)
+    source = find_source(finder, paths, split, name)
+    files = len(files_of(source))
+    if isinstance(source, Pictures | Tables):
+        found = examine("Verifying", source, _decode, keys)
     else:
-        index_of = index_finder(finder, source, index_path)
-        files, found = len(source), examine("Verifying", source, _decode, keys, index_of)
+        found = examine("Verifying", source, _decode, keys, index_finder(finder, files_of(source), index_path))
     read = f"{counted(files, 'file')}, {counted(found.records, 'record')}, {counted(found.pictures, 'sound picture')}"
     return Result(
         {"files": files, "records": found.records, "pictures": found.pictures, "problems": listed(found.problems)},

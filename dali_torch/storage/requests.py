@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from typing import Any
 
 from dali_torch.environment import positive_number
@@ -61,20 +61,36 @@ def plain_etag(etag: str) -> str:
     return etag.removeprefix("W/").strip('"')
 
 
-def pieces(stream: Any, count: int, timeout: float) -> Iterator[bytes]:
-    """The next `count` bytes of a body. One that only trickles counts as stalled, as a silent one does."""
+def fill(view: memoryview, stream: Any, timeout: float) -> None:
+    """With the next bytes of a urllib3 reply. A body that only trickles counts as stalled, as a silent one does."""
     deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
-    while count:
+    while view:
         if time.monotonic() > deadline:
             raise TimeoutError
-        if not (piece := stream.read1(min(count, _PIECE), decode_content=False)):
+        if not (count := _receive(view, stream)):
             raise ConnectionError("the body ended early")
-        yield piece
-        count, owed = count - len(piece), owed - len(piece)
+        view, owed = view[count:], owed - count
         if owed <= 0:
             deadline, owed = time.monotonic() + timeout, _LEAST_PROGRESS
 
 
-def fill(view: memoryview, stream: Any, timeout: float) -> None:
-    for piece in pieces(stream, len(view), timeout):
-        view[: len(piece)], view = piece, view[len(piece) :]
+def skip(count: int, stream: Any, timeout: float) -> None:
+    scrap = memoryview(bytearray(min(count, _PIECE)))
+    for done in range(0, count, _PIECE):
+        fill(scrap[: count - done], stream, timeout)
+
+
+def _receive(view: memoryview, stream: Any) -> int:
+    """What has arrived. urllib3 would copy it while holding the GIL, which doubles the cost of a fetch.
+
+    So a body of known length comes straight from `http.client`'s socket, but for its last byte, after which urllib3
+    gives the connection back.
+    """
+    body: Any = getattr(stream, "_fp", None)
+    if isinstance(body, HTTPResponse) and body.fp and (body.length or 0) > 1 and body.length == stream.length_remaining:
+        count = body.fp.readinto1(view[: body.length - 1])
+        body.length = stream.length_remaining = body.length - count
+        return count
+    piece = stream.read1(min(len(view), _PIECE), decode_content=False)
+    view[: len(piece)] = piece
+    return len(piece)

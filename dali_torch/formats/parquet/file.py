@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import mmap
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -66,6 +68,19 @@ def footer_of(file: File, cache: RangeCache | None = None) -> Footer:
         if len(footer.leaves) != footer.metadata.num_columns:
             raise OSError("its two schemas differ")
     return footer
+
+
+def check_chunks(file: File, footer: Footer) -> None:
+    """pyarrow aborts the process if asked about a column chunk with contradictory metadata. Its reader only raises.
+
+    So the reader is started first, on zeros of the file's size. That it finds no pages there is of no interest.
+    """
+    zeros = pa.BufferReader(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    try:
+        next(pq.ParquetFile(zeros, metadata=footer.metadata, pre_buffer=True).iter_batches(1, use_threads=False), None)
+    except (pa.ArrowException, OSError) as error:
+        if re.search("histogram|Unencoded|metadata|columns|encrypted", str(error)):
+            raise
 
 
 def _not_parquet(file: File, tail: bytes) -> DataError:

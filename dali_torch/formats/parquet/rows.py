@@ -20,11 +20,11 @@ from dali_torch.errors import BadRow
 from dali_torch.formats import values
 from dali_torch.formats.parquet.schema import STRINGS, Leaf
 from dali_torch.formats.values import ABSENT
-from dali_torch.native.jit import I64, U8, copy_bytes, kernel, load_le32
+from dali_torch.native.jit import I64, U8, kernel, load_le32
 from dali_torch.storage.readahead import copy_ranges
 
 _HOLE, _TOO_LARGE = -2, -3
-_PREFIX = 4
+PREFIX = 4
 _FAULTS = {
     _HOLE: "has a null inside its list. Float32 reads that as NaN, and with a fixed shape a single default= fills it",
     _TOO_LARGE: "holds an integer that does not fit in int64, or over 2 GiB. Read such an integer with Raw and uint64",
@@ -60,7 +60,7 @@ class Column:
     @property
     def overhead(self) -> int:
         """The bytes of a row that has no value."""
-        return _PREFIX * (1 + (len(self.leaf.lengths) > 1) + (bool(self.leaf.lengths) and not self.numeric))
+        return PREFIX * (1 + (len(self.leaf.lengths) > 1) + (bool(self.leaf.lengths) and not self.numeric))
 
     @property
     def _floats(self) -> bool:
@@ -210,20 +210,9 @@ def _joined(strings: Strings) -> U8:
 
 
 @kernel
-def _write(data: U8, starts: I64, sizes: I64, rows: I64, out: U8, cursors: I64) -> None:
-    for at in range(len(rows)):
-        size, to = sizes[rows[at]], cursors[at]
-        for place in range(_PREFIX):
-            out[to + place] = size >> 8 * place & 255
-        if size > 0:
-            copy_bytes(out, to + _PREFIX, data, starts[rows[at]], size)
-        cursors[at] = to + _PREFIX + max(size, 0)
-
-
-@kernel
 def _read(buffer: U8, cursors: I64, starts: I64, sizes: I64) -> None:
     for row in range(len(cursors)):
-        starts[row], sizes[row] = cursors[row] + _PREFIX, np.int32(load_le32(buffer, cursors[row]))
+        starts[row], sizes[row] = cursors[row] + PREFIX, np.int32(load_le32(buffer, cursors[row]))
         cursors[row] = starts[row] + max(sizes[row], 0)
 
 
@@ -233,16 +222,11 @@ def _next(buffer: U8, cursors: I64) -> Strings:
     return Strings(buffer, starts, sizes)
 
 
-def pack(strings: Sequence[Strings], rows: I64) -> tuple[U8, I64]:
-    """Some rows of a batch, one after another, and their sizes."""
-    sizes = sum((np.maximum(each.sizes[rows], 0) + _PREFIX for each in strings), np.zeros_like(rows))
-    packed, cursors = np.frombuffer(pa.allocate_buffer(int(sizes.sum())), np.uint8), sizes.cumsum() - sizes
-    for each in strings:
-        _write(each.data, each.starts, each.sizes, rows, packed, cursors)
-    return packed, sizes
+def packed_sizes(strings: Sequence[Strings], rows: I64) -> I64:
+    return sum((np.maximum(each.sizes[rows], 0) + PREFIX for each in strings), np.zeros_like(rows))
 
 
 def unpack(columns: Sequence[Column], buffer: U8, starts: I64) -> list[Any]:
-    """The columns of the rows that `pack` made, which begin at `starts`. Raises `BadRow` for one that does not fit."""
+    """The columns of packed rows that begin at `starts`. Raises `BadRow` for one that does not fit."""
     cursors = starts.copy()
     return [column.unpack(buffer, cursors) for column in columns]

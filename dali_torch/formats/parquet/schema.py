@@ -97,16 +97,16 @@ def feature_for(leaf: Leaf, has_nulls: bool) -> Feature:
     return kind(leaf.key, (None,), sequence=True)
 
 
-def infer(leaves: Sequence[Leaf], has_nulls: Sequence[bool], described: dict[str, Any]) -> dict[str, Feature]:
-    """A feature for each column of values. Hugging Face's pictures are `Image`s, unless a row may lack its own."""
+def infer(leaves: Sequence[tuple[Leaf, int]], described: dict[str, Any]) -> dict[str, Feature]:
+    """A feature for each leaf, given its count of nulls. Hugging Face's pictures are `Image`s, unless one is null."""
     features: dict[str, Feature] = {}
-    for leaf, nulls in zip(leaves, has_nulls, strict=True):
+    for leaf, nulls in leaves:
         column = described.get(leaf.names[0])
         if isinstance(column, dict) and column.get("_type") == "Image" and not leaf.lengths:
             if leaf.names[1:] == ("bytes",):
                 features[leaf.names[0]] = Bytes(leaf.names[0], (None,)) if nulls else Image(leaf.names[0])
         elif leaf.kind in _READERS:
-            features[leaf.key] = feature_for(leaf, nulls)
+            features[leaf.key] = feature_for(leaf, nulls > 0)
     return features
 
 

@@ -14,11 +14,11 @@ import numpy as np
 from dali_torch.batch.selection import Selection
 from dali_torch.errors import BadRow
 from dali_torch.formats.parquet.file import Damaged
-from dali_torch.formats.parquet.rows import Strings, pack, unpack
+from dali_torch.formats.parquet.rows import Strings, unpack
 from dali_torch.native.jit import I64, U8
 from dali_torch.order.sampling import Epoch
 from dali_torch.sources.parquet import slots
-from dali_torch.sources.parquet.runs import Run, packed_rows, scattered_rows
+from dali_torch.sources.parquet.runs import Run, pieces_of, scattered_rows
 from dali_torch.sources.parquet.table import Table
 from dali_torch.sources.reader import Reader, Request
 from dali_torch.storage.local import read_buffer
@@ -42,9 +42,9 @@ class _Rows(ByteRange):
     def read_into(self, out: U8) -> None:
         stride, row, used = self.length // len(self.starts), 0, 0
         with suppress(Damaged):  # Those who read the rest try again, and report it.
-            for packed, sizes in packed_rows(self.run, self.starts):
-                used, row = slots.put(packed, sizes, out, stride, row, used), row + len(sizes)
-        slots.put(out[:0], np.full(len(self.starts) - row, slots.LEFT_OUT), out, stride, row, used)
+            for strings, rows in pieces_of(self.run, self.starts):
+                used, row = slots.put(strings, rows, out, stride, row, used), row + len(rows)
+        slots.reserve(np.full(len(self.starts) - row, slots.LEFT_OUT), out, stride, row, used)
 
 
 class TableReader(Reader):
@@ -149,7 +149,8 @@ class TableReader(Reader):
 
     def warm(self) -> None:
         nothing = np.empty(0, np.uint8)
-        slots.put(nothing, _NOTHING, nothing, slots.HEADER + 1, 0, 0)
         slots.measure(nothing, _NOTHING, _NOTHING, _NOTHING)
-        pack([Strings(np.frombuffer(b"", np.uint8), _NOTHING, _NOTHING)], _NOTHING)
+        slots.put(
+            [Strings(np.frombuffer(b"", np.uint8), _NOTHING, _NOTHING)], _NOTHING, nothing, slots.HEADER + 1, 0, 0
+        )
         unpack(self._columns, *self._gather(Request(_NOTHING)))

@@ -18,8 +18,9 @@ import numpy as np
 
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.formats.parquet.file import READ_WHOLE, Damaged, Pieces, footer_of
-from dali_torch.formats.parquet.rows import Column, Strings, pack
+from dali_torch.formats.parquet.rows import Column, Strings
 from dali_torch.native.jit import I64, U8
+from dali_torch.sources.parquet import slots
 from dali_torch.storage.files import File
 from dali_torch.storage.readahead import budget
 from dali_torch.storage.stop import current_stop
@@ -27,6 +28,8 @@ from dali_torch.storage.stop import current_stop
 _PIECE_BYTES, _PIECE_ROWS = 2 << 20, 1 << 16
 _DECODING_SHARE, _KEPT_SHARE = 1 / 4, 1 / 8  # Of the read-ahead budget. Staged rows fill 3/5 of it.
 _LOCAL_DECODERS = 4  # More only crowd the processor's cache.
+
+Piece = tuple[list[Strings], I64]  # Some decoded rows, and which of them are wanted.
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class _Place:
         self._batches: Iterator[Any] | None = None
         self._damage: Damaged | None = None
 
-    def packed(self, rows: I64, keep: bool) -> Iterator[tuple[U8, I64]]:
+    def pieces(self, rows: I64, keep: bool) -> Iterator[Piece]:
         if self._batches is None or (self._held and rows[0] < self._held[0][0]):
             run, names = self._run, [column.leaf.names for column in self._run.columns]
             self.reset()
@@ -73,7 +76,7 @@ class _Place:
                 number = len(self._held) - 1
             first, end, strings = self._held[number]
             if count := int(np.searchsorted(rows, end)):
-                yield pack(strings, rows[:count] - first)
+                yield strings, rows[:count] - first
             rows, number = rows[count:], number + 1
 
     def _next_piece(self) -> tuple[int, int, list[Strings]]:
@@ -139,8 +142,8 @@ def _decoding(process: int) -> _Decoding:
     return _Decoding()
 
 
-def packed_rows(run: Run, rows: I64, scattered: bool = False) -> Iterator[tuple[U8, I64]]:
-    """Sorted, distinct rows of a run, packed in a few parts. `scattered` says that earlier ones may be wanted later.
+def pieces_of(run: Run, rows: I64, scattered: bool = False) -> Iterator[Piece]:
+    """Sorted, distinct rows of a run, a piece at a time. `scattered` says that earlier ones may be wanted later.
 
     Raises `Damaged` after the rows that come before the damage.
     """
@@ -148,7 +151,7 @@ def packed_rows(run: Run, rows: I64, scattered: bool = False) -> Iterator[tuple[
     with decoding.turn(run) as place:
         finished = True
         try:
-            yield from place.packed(rows, scattered and run.rows * run.row_size <= 2 * READ_WHOLE)
+            yield from place.pieces(rows, scattered and run.rows * run.row_size <= 2 * READ_WHOLE)
             finished = rows[-1] == run.rows - 1
         finally:
             if finished and not scattered:
@@ -156,11 +159,11 @@ def packed_rows(run: Run, rows: I64, scattered: bool = False) -> Iterator[tuple[
 
 
 def scattered_rows(run: Run, rows: I64) -> Iterator[tuple[U8, I64]]:
-    """`packed_rows` for those that were not read ahead. Damage then costs only the row group that has it."""
+    """Rows that were not read ahead, packed, with their sizes. Damage costs only the row group that has it."""
     try:
-        for packed, sizes in packed_rows(run, rows, scattered=True):
-            yield packed, sizes
-            rows = rows[len(sizes) :]
+        for strings, own in pieces_of(run, rows, scattered=True):
+            yield slots.packed(strings, own)
+            rows = rows[len(own) :]
         return
     except Damaged:
         if len(run.groups) == 1:
@@ -168,5 +171,5 @@ def scattered_rows(run: Run, rows: I64) -> Iterator[tuple[U8, I64]]:
     for group in run.groups:
         count = footer_of(run.file, run.cache).metadata.row_group(group).num_rows
         if len(own := rows[(rows >= 0) & (rows < count)]):
-            yield from packed_rows(replace(run, groups=range(group, group + 1), rows=count), own, scattered=True)
+            yield from scattered_rows(replace(run, groups=range(group, group + 1), rows=count), own)
         rows = rows - count

@@ -13,12 +13,12 @@ from dali_torch.batch.features import Bytes, Feature
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.errors import DataError
 from dali_torch.formats.parquet import schema
-from dali_torch.formats.parquet.file import Damaged, footer_of, reading
-from dali_torch.formats.parquet.rows import Column
+from dali_torch.formats.parquet.file import Damaged, check_chunks, footer_of, reading
+from dali_torch.formats.parquet.rows import Column, packed_sizes
 from dali_torch.formats.parquet.schema import STRINGS, Leaf
 from dali_torch.native.jit import I64
 from dali_torch.order.sampling import MAX_SAMPLES
-from dali_torch.sources.parquet.runs import Run, packed_rows
+from dali_torch.sources.parquet.runs import Run, pieces_of
 from dali_torch.storage.files import File
 from dali_torch.storage.parallel import in_parallel
 from dali_torch.storage.readahead import BLOCK_BYTES
@@ -44,13 +44,17 @@ def _summarise(file: File, cache: BlockCache | None) -> _Summary:
     footer = footer_of(file, cache)
     groups, rows, counts, size = [], [], [], BLOCK_BYTES
     with reading(file, "its footer"):
+        check_chunks(file, footer)
+        kinds = [footer.metadata.schema.column(leaf).physical_type for leaf in range(len(footer.leaves))]
         for number in range(footer.metadata.num_row_groups):
             group = footer.metadata.row_group(number)
             if group.num_columns != len(footer.leaves) or not 0 <= group.num_rows <= MAX_SAMPLES:
                 raise OSError(f"row group {number} has {group.num_rows} rows of {group.num_columns} columns")
             if not group.num_rows:
                 continue
-            own = np.array([_counts(group.column(leaf)) for leaf in range(group.num_columns)], np.int64).reshape(-1, 4)
+            own = np.array([_counts(group.column(leaf), kind) for leaf, kind in enumerate(kinds)], np.int64).reshape(
+                -1, 4
+            )
             if own.min(initial=0) < 0 or own.max(initial=0) > 2**48:
                 raise OSError(f"row group {number} has impossible sizes")
             if size >= BLOCK_BYTES:
@@ -64,7 +68,9 @@ def _summarise(file: File, cache: BlockCache | None) -> _Summary:
     return _Summary(groups, np.array(rows, np.int64), table, footer.leaves, xxhash.xxh3_64_digest(footer.stored))
 
 
-def _counts(chunk: Any) -> tuple[int, int, int, bool]:
+def _counts(chunk: Any, kind: str) -> tuple[int, int, int, bool]:
+    if chunk.physical_type != kind:  # pyarrow would abort the process when asked for its statistics.
+        raise OSError("a column has two types")
     statistics = chunk.statistics
     nulls = statistics.null_count if statistics is not None and statistics.has_null_count else 0
     shared = any("DICTIONARY" in each or each == "DELTA_BYTE_ARRAY" for each in chunk.encodings)
@@ -119,14 +125,20 @@ class Table:
         typed = (max(seen, key=lambda leaf: leaf.kind != "nulls") for seen in found)
         return tuple(map(Column, features, typed))  # type: ignore[arg-type]
 
-    def infer(self) -> dict[str, Feature]:
-        """For the first file's columns. Their types and nulls are those of all files."""
-        leaves, nulls = [], []
+    def leaves(self) -> list[tuple[Leaf, int]]:
+        """The first file's, each with the type and the count of nulls that it has in all files."""
+        found = []
         for leaf in self._summaries[0].leaves:
-            alike = [other for each in self._summaries for other in each.leaves if other.names == leaf.names]
-            leaves.append(max(alike, key=lambda other: (other.kind != "nulls", other.kind == "floats")))
-            nulls.append(bool(self._counts(leaf)[:, _NULLS].any()) or any(other.kind == "nulls" for other in alike))
-        return schema.infer(leaves, nulls, self.described)
+            alike = [(other, each) for each in self._summaries for other in each.leaves if other.names == leaf.names]
+            typed = max(
+                (other for other, _ in alike), key=lambda other: (other.kind != "nulls", other.kind == "floats")
+            )
+            untyped = sum(int(each.rows.sum()) for other, each in alike if other.kind == "nulls")
+            found.append((typed, max(int(self._counts(leaf)[:, _NULLS].sum()), untyped)))
+        return found
+
+    def infer(self) -> dict[str, Feature]:
+        return schema.infer(self.leaves(), self.described)
 
     def _counts(self, leaf: Leaf) -> I64:
         """For each run. A file without the leaf gives zeros."""
@@ -154,10 +166,10 @@ class Table:
                 run = self.run(number, (column,), stored / (self.firsts[number + 1] - self.firsts[number]))
                 run = replace(run, row_size=max(run.row_size, 1024))  # Its rows may be far larger than they are stored.
                 try:
-                    (_, sizes), *_ = packed_rows(run, np.arange(min(run.rows, run.piece_rows)))
+                    first, *_ = pieces_of(run, np.arange(min(run.rows, run.piece_rows)))
                 except Damaged:  # An epoch reports it.
                     continue
-                decoded = (sizes.mean() - column.overhead) * run.rows - column.width * count
+                decoded = (packed_sizes(*first).mean() - column.overhead) * run.rows - column.width * count
                 if not most and decoded < _REPEATING * stored:
                     break
                 most = max(most, decoded / count)

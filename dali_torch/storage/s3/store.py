@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Denied, NotFound, Unsupported, changed
-from dali_torch.storage.requests import ATTEMPTS_IF_NEVER_REACHED, back_off, fill, most_attempts, pieces, plain_etag
+from dali_torch.storage.requests import ATTEMPTS_IF_NEVER_REACHED, back_off, fill, most_attempts, plain_etag, skip
 from dali_torch.storage.stop import current_stop
 from dali_torch.storage.store import Page, Stamp
 
@@ -115,8 +115,7 @@ def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview,
             raise changed(uri)  # the server has ignored If-Match
         if start > offset:
             raise ConnectionError("another range was sent")
-        for _ in pieces(stream, offset - start, client.timeout):
-            pass
+        skip(offset - start, stream, client.timeout)
         fill(view, stream, client.timeout)
 
 

@@ -87,7 +87,7 @@ class Hub(Fsspec):
 
     def connect(self) -> Any:
         hub = require("huggingface_hub", "hf", "hf://")
-        if hub.constants.HF_HUB_OFFLINE:
+        if require("huggingface_hub.constants", "hf", "hf://").HF_HUB_OFFLINE:
             raise DataError("hf:// cannot be read while HF_HUB_OFFLINE is set. Unset it, or give a local path.")
         return hub.HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, **_UNCACHED)
 
