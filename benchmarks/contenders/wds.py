@@ -52,7 +52,7 @@ def open_shard(uri: str) -> Any:
     if scheme in ("gs", "az", "hf"):
         import fsspec
 
-        return fsspec.open(uri, block_size=16 << 20).open()
+        return fsspec.filesystem(scheme).open(uri, block_size=16 << 20, cache_type="readahead")
     return webdataset.gopen(uri)
 
 

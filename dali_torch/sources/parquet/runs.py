@@ -47,8 +47,8 @@ class Run:
 
     @property
     def memory(self) -> int:
-        """About what decoding it takes: its stored bytes, and as many for a page."""
-        return 2 * min(self.rows * self.row_size, 2 * READ_WHOLE)
+        """About what decoding it takes: the stored bytes held at a time, and as many for a page."""
+        return 2 * min(self.rows * self.row_size, READ_WHOLE)
 
 
 class _Place:
