@@ -30,7 +30,7 @@ from dali_torch.sources.readable import reader_of
 from dali_torch.storage.readahead import budget
 from tests import s3
 
-PART, EPOCHS = "train[:40%]", 20
+PART, EPOCHS = "train[:40%]", {"Local": 20, "S3": 4}
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def train(job: Job, path: str | None, split: str, epochs: int, pipe: Connection)
 
 def peaks(place: str, job: Job, path: str | None, smoke: bool) -> script.Table:
     rows = []
-    for times, epochs in ((1, 2 if smoke else EPOCHS), (10, 1)):
+    for times, epochs in ((1, 2 if smoke else EPOCHS[place]), (10, 1)):
         pipe, theirs = multiprocessing.Pipe()
         arguments = job, path, "+".join([PART] * times), epochs, theirs
         (process := multiprocessing.get_context("spawn").Process(target=train, args=arguments)).start()
