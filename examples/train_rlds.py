@@ -44,7 +44,7 @@ def main(options: argparse.Namespace, device: torch.device) -> None:
     log(repr(train))
 
     torch.manual_seed(0)
-    policy = Policy(options.history, options.horizon, episodes.statistics()[options.action])
+    policy = Policy(options.history, options.horizon, episodes.statistics()["action"])
     model = distribute(policy, device)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate)
     for epoch in range(options.epochs):

@@ -18,7 +18,6 @@ import xxhash
 from dali_torch.cache.indexes import Indexed, cache_names, is_compressed, pack_index, unpack_index
 from dali_torch.cache.lock import locked, try_lock
 from dali_torch.errors import BadRow, DataError
-from dali_torch.formats.example.explain import NOT_AN_EXAMPLE
 from dali_torch.formats.tfds.episode import Cutter, NotAnEpisode
 from dali_torch.formats.tfrecord import framing
 from dali_torch.native.jit import I64, U8
@@ -132,9 +131,7 @@ class StepCache:
         try:
             return self._cutter.cut(record, framing.HEADER, len(record) - 4, offset, position)
         except NotAnEpisode as error:
-            (key,) = error.args
-            cause = f"{key!r} does not hold, for each step, what features.json says. Check that file."
-            raise BadRow(0, NOT_AN_EXAMPLE if key is None else cause) from None
+            raise BadRow(0, str(error)) from None
 
 
 def _table(path: Path, index: Indexed, size: int) -> StepTable:

@@ -15,7 +15,7 @@ from dali_torch.batch.columns import map_columns
 from dali_torch.batch.features import Feature, value_count
 from dali_torch.batch.selection import Selection
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
-from dali_torch.datasets.tfds import Prepared
+from dali_torch.datasets.tfds import Prepared, by_key
 from dali_torch.errors import DataError
 from dali_torch.formats.tfds.decoding import ONE, feature_of, is_picture, is_readable, storage
 from dali_torch.formats.tfds.schema import Leaf, leaves
@@ -51,7 +51,8 @@ class RLDS(Prepared):
         on_error: "raise", or "replace" to take another sample in place of a bad one.
 
     Example:
-        >>> data = dt.RLDS("robot/1.0.0", "train", ["observation/image", "action"], T.RandomCrop(12), history=2, horizon=8)
+        >>> keys = ["observation/image", "action"]
+        >>> data = dt.RLDS("robot/1.0.0", "train", keys, T.RandomCrop(12), history=2, horizon=8)
         >>> batch = next(iter(dt.DataLoader(data, batch_size=3)))
         >>> batch["observation"]["image"].shape, batch["action"].shape
         (torch.Size([3, 2, 3, 12, 12]), torch.Size([3, 8, 7]))
@@ -93,7 +94,9 @@ class RLDS(Prepared):
         self._episodes = Episodes(self._folder.parts, lists)
         self._cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
         for episode, cause in self._episodes.damaged.items() if on_error == "raise" else ():
-            raise DataError(f"{cause} on_error='replace' leaves the episode out.", *self._episodes.locate(episode))
+            raise DataError(
+                f"{cause} on_error='replace' takes one other step in its place.", *self._episodes.locate(episode)
+            )
 
     @property
     def history(self) -> int | None:
@@ -128,23 +131,26 @@ class RLDS(Prepared):
         for axis, length in self._lengths.items():
             if length and axis not in map(self._axis, leaves(self._chosen)):
                 raise ValueError(f"{axis}= is for the features under {_AXES[axis]!r}, and none of them is chosen.")
+            if length and f"{axis}_mask" in features:
+                raise ValueError(f"{axis}= adds '{axis}_mask' to a batch. Give that feature another name with keys=.")
             if length:
                 features[f"{axis}_mask"] = feature_of(Leaf(f"{axis} mask", dtype=torch.bool, shape=(length,)))
         return features
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, dict[str, torch.Tensor]]:
-        """By key: the "mean", "std", "min", "max", "q01", "median" and "q99" over all steps, shaped as one step.
+        """By name in a batch: "mean", "std", "min", "max", "q01", "median" and "q99" over all steps.
 
         Args:
             keys: By default, every chosen feature of a step that holds numbers in a fixed shape.
         """
-        wanted = self._chosen if keys is None else {key: self._find(key) for key in keys}
+        named = by_key(self._chosen)
+        wanted = self._chosen if keys is None else {key: named.get(key) or self._find(key) for key in keys}
         features: dict[str, Feature] = {}
-        for leaf in leaves(wanted):
+        for key, leaf in ((key, part) for key, part in by_key(wanted).items() if isinstance(part, Leaf)):
             one = replace(leaf, levels=(ONE, *leaf.levels[1:]))
             numeric = leaf.dtype not in (None, torch.bool) and not is_picture(leaf) and value_count(leaf.shape)
             if numeric and _is_stepped(leaf) and None not in one.levels + one.shape:
-                features[leaf.key.removeprefix(f"{_STEPS}/")] = feature_of(one)
+                features[key] = feature_of(one)
         if not features:
             raise ValueError("None of these features holds numbers in a fixed shape for each step.")
         reader = StepReader(self._episodes, Selection(features), {}, False, self._cache)

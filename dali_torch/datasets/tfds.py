@@ -53,7 +53,7 @@ class Prepared(Featured, IterableDataset[Any]):
         """The leaf or the dict under a key, whose parts are joined by slashes."""
         if not isinstance(key, str):
             raise TypeError(f"keys holds {key!r}. Name the features, as in keys=['image', 'objects/label'].")
-        if key not in (found := _by_key(self._nest)):
+        if key not in (found := by_key(self._nest)):
             raise ValueError(f"{self._folder.uri} has no feature {key!r}. {list_keys(key, found)}")
         return found[key]
 
@@ -61,7 +61,7 @@ class Prepared(Featured, IterableDataset[Any]):
         pictures = [leaf for leaf in leaves(self._chosen) if is_picture(leaf)]
         own = dict.fromkeys(pictures, transform)
         if isinstance(transform, Mapping):
-            own, names = dict.fromkeys(pictures), _by_key(self._chosen)
+            own, names = dict.fromkeys(pictures), by_key(self._chosen)
             for key, each in sorted(transform.items(), key=lambda item: item[0].count("/")):
                 under = own.keys() & leaves(names[key] if key in names else self._find(key))
                 if not under:
@@ -114,8 +114,9 @@ class Prepared(Featured, IterableDataset[Any]):
         return self.class_names[self._label().key]
 
 
-def _by_key(nest: dict[str, Any]) -> dict[str, Any]:
-    inner = {name: _by_key(part) for name, part in nest.items() if isinstance(part, dict)}
+def by_key(nest: dict[str, Any]) -> dict[str, Any]:
+    """Every leaf and dict in a nest, under its names joined by slashes."""
+    inner = {name: by_key(part) for name, part in nest.items() if isinstance(part, dict)}
     return nest | {f"{name}/{key}": part for name, parts in inner.items() for key, part in parts.items()}
 
 

@@ -19,7 +19,7 @@ from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.featured import Featured
 from dali_torch.errors import DataError
 from dali_torch.formats.example.explain import list_keys
-from dali_torch.formats.example.infer import Survey, pictures_in, resolve, summarise, survey
+from dali_torch.formats.example.infer import Survey, are_examples, pictures_in, resolve, summarise, survey
 from dali_torch.loader.batches import BatchMaker
 from dali_torch.order.draws import Draws
 from dali_torch.sources.reader import Reader, Request
@@ -88,6 +88,11 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
         return survey(sample, whole=len(sample) == self.records.count)
 
     def _check_kinds(self, found: Survey) -> None:
+        for name, census in zip(self.records.names, self._censuses, strict=True):
+            if found.summaries and census and not are_examples(census):
+                raise DataError(
+                    "its records are not Examples, as the other files' are. Leave it out of the path.", name
+                )
         if mixed := [summary for summary in found.summaries if len(summary.kinds) > 1]:
             kinds = " in some records and as ".join(kind.__name__ for kind in mixed[0].kinds)
             rest = replace(found, summaries=tuple(each for each in found.summaries if each not in mixed))
@@ -106,8 +111,8 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
             present = {(summary.key, summary.sequence) for summary in sample.summaries}
             features = [each for each in features if (each.key, getattr(each, "sequence", False)) not in present]
         keys = {key for key, _ in present}
-        for feature in features if keys else ():  # Reading says best what is wrong with records that are no Examples.
-            advice = list_keys(feature.key, keys)
+        for feature in features if sample.records else ():
+            advice = list_keys(feature.key, keys) if keys else "If they are not Examples, use features=dt.Record()."
             if feature.key in keys:
                 stored = "a feature list: pass" if (feature.key, True) in present else "not a feature list: remove"
                 advice = f"{feature.key!r} is {stored} sequence=True."

@@ -92,6 +92,11 @@ def delimited(number, content):
 )
 def test_bytes_that_merely_parse_are_no_examples(tmp_path, payload):
     assert dt.TFRecordDataset(write_records(tmp_path / "a", [payload] * 3)).features == {"record": dt.Record()}
+    with pytest.raises(dt.DataError, match=r"no record has.*not Examples"):
+        dt.TFRecordDataset(tmp_path / "a", features=dt.Int64("label", (None,)))
+    write_records(tmp_path / "b", [example(label=1)] * 9)
+    with pytest.raises(dt.DataError, match="/a: its records are not Examples"):
+        dt.TFRecordDataset(tmp_path)
 
 
 def test_public_records(public_data):

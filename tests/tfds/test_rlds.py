@@ -124,6 +124,8 @@ def test_statistics(monkeypatch):
     monkeypatch.setattr("dali_torch.sources.tfds.reader._GRAIN_PIECES", 10)
     for each in (found, data.statistics(["observation/state"])):
         torch.testing.assert_close(each["observation/state"], {k: torch.tensor(v).float() for k, v in expected.items()})
+    renamed = dt.RLDS(ROBOT, "train", {"a": "action"})
+    assert renamed.statistics().keys() == renamed.statistics(["a"]).keys() == {"a"}
     monkeypatch.setattr("dali_torch.sources.tfds.statistics.MOST_VALUES", 3)
     sampled = data.statistics(["observation/state"])["observation/state"]
     assert sampled["median"].tolist() in values.tolist() and torch.allclose(
@@ -164,7 +166,10 @@ def test_a_lost_table_is_made_again(arm, damage):
     [
         (None, "checksum of its payload"),
         (b"\xff", "not a valid tf.train.Example"),
-        (example(**{"steps/action": [1.0] * 14, "steps/id": [1, 2, 3]}), "'steps/id' does not hold"),
+        (
+            example(**{"steps/action": [1.0] * 14, "steps/id": [1, 2, 3]}),
+            "'steps/id' does not hold.*2 steps as in 'steps/action'",
+        ),
         (example(**{"steps/action": [1] * 7}), "'steps/action' does not hold"),
     ],
 )
@@ -184,6 +189,7 @@ def test_a_bad_episode_is_named_or_left_out(tmp_path, payload, cause):
     ("folder", "options", "message"),
     [
         (PETS, {}, "Use dt.TFDS"),
+        (ROBOT, {"horizon": 2, "keys": {"horizon_mask": "action"}}, "another name"),
         (ROBOT, {"history": 0}, "1 to 10,000"),
         (ROBOT, {"horizon": 2, "keys": "reward"}, "none of them is chosen"),
         (ROBOT, {"keys": ["observation/imag"]}, "Did you mean 'observation/image'"),

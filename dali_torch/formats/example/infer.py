@@ -70,10 +70,16 @@ def survey(payloads: Sequence[bytes], whole: bool = False) -> Survey:
     return summarise([census.findings()], whole, pictures_in(payloads))
 
 
+def are_examples(counts: Counts) -> bool:
+    """Whether at least half of the records are. It is not enough that they parse."""
+    records, malformed, odd, _, tallies = counts
+    unnamed = max((held for key, _, (held, *_) in tallies if _NO_NAME.search(key)), default=0)
+    return 2 * (malformed + max(odd, unnamed)) <= records
+
+
 def summarise(censuses: Iterable[Counts], whole: bool, pictures: Iterable[tuple[str, bool]] = ()) -> Survey:
     counts = merged(censuses)
-    unnamed = max((tally.held for key, _, tally in counts.tallies if _NO_NAME.search(key)), default=0)
-    if 2 * (counts.malformed + max(counts.odd, unnamed)) > counts.records:
+    if not are_examples(counts):
         return Survey(counts.records, (), whole)
     parsed = counts.records - counts.malformed
     summaries = (_summary(*each, parsed, each[:2] in pictures) for each in counts.tallies)

@@ -13,6 +13,7 @@ import numpy as np
 
 from dali_torch.batch.features import Bytes, Float32, value_count
 from dali_torch.formats.example import kernels as wire
+from dali_torch.formats.example.explain import NOT_AN_EXAMPLE
 from dali_torch.formats.example.kernels import field, locate, varint
 from dali_torch.formats.tfds.decoding import Storage
 from dali_torch.formats.tfrecord.crc import masked_crc
@@ -27,7 +28,7 @@ _UNKNOWN_FIELD = 0x1A
 
 
 class NotAnEpisode(Exception):
-    """Its argument is the key whose list is at fault, or None if the record is no Example."""
+    """Its argument says why."""
 
 
 def _tag(storage: Storage) -> int:
@@ -58,8 +59,13 @@ class Cutter:
         `shift` more than those of `buffer`.
         """
         fault, bounds = _cut(buffer, start, stop, *self._table, self._plan)
-        if fault != -1:
-            raise NotAnEpisode(self.keys[fault] if fault >= 0 else None)
+        if fault == -2:
+            raise NotAnEpisode(NOT_AN_EXAMPLE)
+        if fault >= 0:
+            key, (_, count, counted_by) = self.keys[fault], self._plan.T
+            first = self.keys[int(np.argmax((count > 0) & (counted_by < 0)))]
+            steps = f", if there are {len(bounds)} steps as in {first!r}" * bool(len(bounds) and key != first)
+            raise NotAnEpisode(f"{key!r} does not hold what features.json says{steps}. Write the episode again.")
         return len(bounds), *_tabulate(buffer, bounds, shift, position)
 
 
