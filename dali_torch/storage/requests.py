@@ -87,9 +87,14 @@ def _receive(view: memoryview, stream: Any) -> int:
     gives the connection back.
     """
     body: Any = getattr(stream, "_fp", None)
-    if isinstance(body, HTTPResponse) and body.fp and (body.length or 0) > 1 and body.length == stream.length_remaining:
-        count = body.fp.readinto1(view[: body.length - 1])
-        body.length = stream.length_remaining = body.length - count
+    if (
+        isinstance(body, HTTPResponse)
+        and body.fp
+        and (left := body.length or 0) > 1
+        and left == stream.length_remaining
+    ):
+        count = body.fp.readinto1(view[: left - 1])
+        body.length = stream.length_remaining = left - count
         return count
     piece = stream.read1(min(len(view), _PIECE), decode_content=False)
     view[: len(piece)] = piece
