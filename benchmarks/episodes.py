@@ -1,4 +1,4 @@
-"""How well `dt.RLDS` mixes episodes, and the memory that it takes, local and from S3 (Linux only).
+"""How well `dt.RLDS` mixes episodes and the memory that it takes, and what capped gzip takes (Linux only).
 
     python -m benchmarks.episodes [SECTION ...]
 
@@ -11,8 +11,9 @@ import multiprocessing
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -20,6 +21,7 @@ import psutil
 
 import dali_torch as dt
 from benchmarks import bucket, script
+from benchmarks.contenders.ours import dataset
 from benchmarks.contenders.ours_tfds import steps
 from benchmarks.jobs import Job
 from benchmarks.memory import POLL_SECONDS, resident
@@ -98,5 +100,29 @@ def remote_memory(smoke: bool) -> script.Table:
         return peaks("S3", job, path, smoke)
 
 
+def read_capped(job: Job) -> None:
+    multiprocessing.set_start_method(None, force=True)
+    with dt.DataLoader(dataset(job), job.batch, shuffle=True) as loader:
+        assert sum(len(batch[-1]) for batch in loader) == job.data.count
+
+
+def capped(smoke: bool) -> script.Table:
+    """Indexing and one epoch of gzip records, at ten times the cap on inflated copies."""
+    rows = []
+    for job in (script.prepared(name, smoke) for name in ("gzip-capped", "gzip-capped-arrays")):
+        cache, peak = Path(os.environ["DALI_TORCH_CACHE"], job.name), np.zeros(3)
+        with job.serving() as (settings, _), patch.dict(os.environ, settings, DALI_TORCH_CACHE=str(cache)):
+            (process := multiprocessing.get_context("spawn").Process(target=read_capped, args=(job,))).start()
+        while process.is_alive():
+            with suppress(OSError, psutil.Error):  # Files and processes come and go.
+                sizes = [sum(file.stat().st_size for file in top.rglob("*")) for top in (cache / "indexes", cache)]
+                peak = np.maximum(peak, (sizes[1] - sizes[0], sizes[0], resident(psutil.Process(process.pid))[0]))
+            time.sleep(POLL_SECONDS)
+        assert process.exitcode == 0
+        cap = float(settings["DALI_TORCH_INFLATED_CACHE_GB"]) * 1e9
+        rows.append([job.name, *(f"{size / 1e6:,.0f}" for size in (cap, *peak))])
+    return ["Job", "Cap, MB", "Peak of copies and access points", "Indexes", "Peak memory"], rows
+
+
 if __name__ == "__main__":
-    script.main(__doc__, mixing, local_memory, remote_memory)
+    script.main(__doc__, mixing, local_memory, remote_memory, capped)

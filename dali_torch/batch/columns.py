@@ -62,7 +62,8 @@ class Mismatch(RowError):
         return (
             f"it gives {self.args[2]}, but another sample of its batch gives {self.args[1]}. Samples of unequal size"
             " cannot be stacked: resize or crop pictures to one size in the transform, or pass a collate_fn,"
-            " such as dt.as_lists or dt.padded()."
+            " such as dt.as_lists or dt.padded(). A feature whose length varies must be ragged, and the datasets of a"
+            " Mix need features of the same shapes."
         )
 
 
