@@ -23,6 +23,9 @@ COUNT, ID = 3000, dt.Int64("id")
 NOISE = np.random.default_rng(0).integers(97, 110, (COUNT, 180), np.uint8)
 RECORDS = [frame(example(id=number, text=row.tobytes())) for number, row in enumerate(NOISE)]
 PLAIN = b"".join(RECORDS)
+# A cap, in sizes of the data, that holds the copies. The windows count too, and with access points as close as they are
+# here those take nearly three times the data.
+ROOMY = 5
 
 
 def deflated(data, bits=31, level=6):
@@ -106,7 +109,7 @@ def test_an_epoch_inflates_little_more_than_the_data(files, monkeypatch):
     assert sorted(ids(data)) == list(range(COUNT)) and len(PLAIN) <= sum(sizes) < 1.5 * len(PLAIN)
 
 
-@pytest.mark.parametrize(("before", "after"), [(0.3, 0.3), (0.3, 2), (2, 0.3)])
+@pytest.mark.parametrize(("before", "after"), [(0.3, 0.3), (0.3, ROOMY), (ROOMY, 0.3)])
 def test_a_state_resumes_on_other_ranks_and_under_another_cap(files, monkeypatch, before, after):
     cap(monkeypatch, before)
     loader = dt.DataLoader(dt.TFRecordDataset(files, features=ID), 50, True, seed=1, num_workers=0)
@@ -129,8 +132,9 @@ def test_wrappers_indexing_pickling_and_torchs_loader(files):
 
 
 def test_ranks_agree_though_only_one_can_write_a_cache(files, monkeypatch, caplog):
-    cap(monkeypatch, 2)
+    cap(monkeypatch, ROOMY)
     cached = dt.TFRecordDataset(files, features=ID)
+    assert copies() == len(PLAIN)
     monkeypatch.setenv("DALI_TORCH_CACHE", str(files[0] / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(files[0] / "temporary"))
     streamed = dt.TFRecordDataset(files, features=ID)
