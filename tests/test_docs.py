@@ -1,7 +1,10 @@
-"""The examples in the docstrings and in the guide run, and the reference is made from them."""
+"""The examples in the docstrings and in the manual run, and the reference is made from the docstrings."""
 
 import doctest
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +15,24 @@ from torchvision.transforms import v2
 
 import dali_torch as dt
 from docs import reference
-from tests.cifar import write_archive
+from tests.cifar import trust, write_archive
+from tests.clouds import serving
+from tests.frameworks.conftest import forgetful as forgetful
 from tests.joint.scenes import write_doc_examples
 from tests.records import example, write_records
 from tests.shards.data import write_parquet, write_tar
-from tests.sources import jpeg, labels
+from tests.sources import jpeg
 from tests.tfds.manual import write_manual_data
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+MANUAL = [name for name in PAGES if name not in ("CHANGELOG", "api", "architecture", "performance")]
 PUBLIC = dict(reference.public())
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The working folder that the examples assume."""
+    """The working folder that the docstrings' examples assume."""
     monkeypatch.chdir(tmp_path)
     raw = [np.array([n, n + 1], "<i2").tobytes() for n in range(12)]
     values = ({"image": jpeg(n), "label": n, "weight": n / 2, "name": f"n{n}", "raw": raw[n]} for n in range(12))
@@ -60,34 +67,69 @@ def test_the_reference_is_whole_and_up_to_date():
     assert reference.PAGE.read_text() == reference.page(), "Run: python -m docs.reference"
 
 
-@pytest.mark.usefixtures("folder")
-def test_the_examples_of_ones_own_code(capsys):
-    text, script = (DOCS / "your-code.md").read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, script)
-        assert script.pop("images").shape == (4, 3, 224, 224)
-    assert torch.cuda.is_available() or re.search(r"```text\n(.*?)```", text, re.DOTALL)[1] in capsys.readouterr().out
-
-
 def test_the_links_between_pages_lead_somewhere():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {"", *(re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles)}
 
-    for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
+    for page in PAGES.values():
         for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
-def test_the_guides_source_reads_lmdb(tmp_path, monkeypatch, capsys):
-    lmdb = pytest.importorskip("lmdb")
+def run_command(line, monkeypatch):
+    """`dali-torch ...` or `python examples/...`, in this process, which saves the imports."""
+    program, *arguments = shlex.split(line)
+    script = ROOT / {"dali-torch": "dali_torch/__main__.py", "python": arguments[0]}[program]
+    monkeypatch.setattr(sys, "argv", [str(script), *arguments[program == "python" :]])
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as ending:
+        assert not ending.code
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """The manual's toy data in the working folder. It is served as `gs://bucket` too, and CIFAR is a look-alike."""
     monkeypatch.chdir(tmp_path)
-    with lmdb.open("pictures.lmdb") as database, database.begin(write=True) as transaction:
-        for number in range(300):
-            transaction.put(b"image-%d" % number, jpeg(number))
-            transaction.put(b"label-%d" % number, b"%d" % number)
-    script = {"__name__": "__main__"}
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "add-a-source.md").read_text(), re.DOTALL)[1], script)
-    assert capsys.readouterr().out.startswith("torch.Size([256, 3, 224, 224]) torch.Size([256])\ntorch.Size([44, 3")
-    assert sorted(labels(script["loader"])) == list(range(300))
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    run_command("python examples/toy_data.py", monkeypatch)
+    trust(monkeypatch.setattr, write_archive("out/cifar", "CIFAR10"))
+    with serving(tmp_path / "out/toy", monkeypatch):
+        yield tmp_path / "out/toy"
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.s3] * (name == "s3")) for name in MANUAL])
+def test_the_examples_of_a_page_run_and_print_what_it_shows(name, toy, request, monkeypatch, capsys):
+    """The blocks of a page run in order, as one script. Other fences, such as `py` and `sh`, hold fragments.
+
+    python: runs. A comment after `print(...)` is what that prints, and so is a `text` block right after the code.
+    console: a command after `$`, and what it prints.
+    yaml: is saved, if its first line is a comment with a file's name.
+    In what is printed, `...` stands for any text.
+    """
+    text, script, checked = PAGES[name].read_text(), {"__name__": "__main__"}, 0
+    if name == "s3":
+        uploaded = request.getfixturevalue("bucket").upload(toy / "records", "records/")
+        text = text.replace("s3://bucket/records/", uploaded)
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", text, re.DOTALL | re.MULTILINE)
+    for language, code, output in blocks:
+        first, *rest = code.splitlines()
+        shown = []
+        if language == "python":
+            monkeypatch.setattr(sys, "argv", [name])
+            exec(compile(code, name, "exec"), script)
+            shown = re.findall(r"print\(.*\)  # (.*)", code) + output.splitlines()
+        elif language == "console":
+            run_command(first.removeprefix("$ "), monkeypatch)
+            shown = rest
+        elif language == "yaml" and first.endswith(".yaml"):
+            Path(first.removeprefix("# ")).write_text(code)
+        printed = capsys.readouterr().out
+        lines = iter(printed.splitlines())
+        for line in shown:
+            pattern = re.escape(line.rstrip()).replace(re.escape("..."), ".*")
+            assert any(re.fullmatch(pattern, each.rstrip()) for each in lines), f"{line!r} is not in:\n{printed}"
+        checked += len(shown)
+    assert checked, "Each page needs an example that runs, and shows what it prints."

@@ -1,4 +1,4 @@
-"""The examples train for a few steps, and the page's code runs."""
+"""The examples train for a few steps."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from tests.test_examples import EXAMPLES, ROOT
+from tests.test_examples import EXAMPLES
 from tests.test_examples import python as python
 from tests.test_examples import torchrun as torchrun
 
@@ -36,12 +36,3 @@ def test_instance_masks(python):
     pytest.importorskip("pycocotools")
     options = "--masks", "--size=32", "--regions=4", "--batch-size=8"
     assert steps(python("train_detection.py", PICTURES, ANNOTATIONS, *options)) == 1
-
-
-def test_the_page(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("pycocotools")
-    monkeypatch.chdir(tmp_path)
-    script = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/detection.md").read_text(), re.DOTALL)[:3]:
-        exec(code, script)
-        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)

@@ -1,24 +1,12 @@
-"""The page on TFDS and the example of RLDS run as they are written."""
+"""The example script for RLDS runs as it is written."""
 
 import re
 
 import numpy as np
 import simplejpeg
 
-from tests.test_examples import ROOT
 from tests.test_examples import python as python
 from tests.tfds.episodes import write_episodes
-from tests.tfds.manual import write_manual_data
-
-
-def test_the_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_manual_data()
-    script = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/from-tfds.md").read_text(), re.DOTALL):
-        exec(code, script)
-    assert (script["images"].shape[1:], script["frames"].shape[1:]) == ((3, 224, 224), (2, 3, 224, 224))
-    assert script["scaled"].shape[1:] == (8, 7) and script["mix"].counts == [750, 250]
 
 
 def test_the_example_learns(python, tmp_path):
