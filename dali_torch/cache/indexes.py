@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from dali_torch.cache.lock import try_lock
 from dali_torch.cache.root import cache_roots
 from dali_torch.formats.compression import most_records
 from dali_torch.formats.container import SNIFF_SIZE, Container, Observer
+from dali_torch.native.file_lock import try_lock
 from dali_torch.native.jit import I64
 from dali_torch.storage.disk import save
 from dali_torch.storage.files import File

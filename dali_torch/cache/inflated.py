@@ -14,12 +14,12 @@ from typing import Any
 
 import xxhash
 
-from dali_torch.cache.lock import locked
 from dali_torch.cache.room import CAP, OverCap, Room, inflated_cap
 from dali_torch.cache.streamed import Streamed
 from dali_torch.errors import DataError
 from dali_torch.formats.compression import POINT_SPACING, AccessPoints, Point, inflate
 from dali_torch.formats.libz import WINDOW
+from dali_torch.native.file_lock import locked
 from dali_torch.storage.errors import changed
 from dali_torch.storage.files import File
 from dali_torch.storage.parallel import Chunks, in_parallel

@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from dali_torch.cache.lock import locked
 from dali_torch.cache.root import private_temporary_folder
+from dali_torch.native.file_lock import locked
 from dali_torch.native.jit import I64
 from dali_torch.native.mapping import map_file
 

@@ -20,8 +20,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dali_torch.cache.lock import locked
 from dali_torch.environment import number_at_least
+from dali_torch.native.file_lock import locked
 from dali_torch.storage import descriptors
 from dali_torch.storage.disk import write_atomically
 

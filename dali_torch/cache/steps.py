@@ -16,10 +16,10 @@ import numpy as np
 import xxhash
 
 from dali_torch.cache.indexes import Indexed, cache_names, is_compressed, pack_index, unpack_index
-from dali_torch.cache.lock import locked, try_lock
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats.tfds.episode import Cutter, NotAnEpisode
 from dali_torch.formats.tfrecord import framing
+from dali_torch.native.file_lock import locked, try_lock
 from dali_torch.native.jit import I64, U8
 from dali_torch.storage.disk import write_atomically
 from dali_torch.storage.errors import changed

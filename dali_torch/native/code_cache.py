@@ -7,23 +7,27 @@ digest of its code and of all that the code was made from. If that does not matc
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import EnumMeta
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import llvmlite
 import numba
 import numpy as np
+import platformdirs
 import xxhash
 
-from dali_torch.native.numba_internals import Cache
+from dali_torch.native.file_lock import locked
+from dali_torch.native.numba_internals import config
 
-_KERNEL_MARKS = (b"@kernel", b"@inline", b"= kernel(", b"= inline(", b"import numba", b"from numba")
+_KERNEL_MARKS = (b"@kernel", b"@inline", b"@traced", b"= kernel(", b"= inline(", b"import numba", b"from numba")
 _DIGEST_BYTES = 16
 
 
@@ -46,9 +50,15 @@ def _digest_of_sources() -> bytes | None:
 _SOURCES = _digest_of_sources()
 
 
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
 def _constants(function: Any, seen: set[Any]) -> Iterator[bytes]:
     """The global values that a kernel and its helpers read, which may come from files with no compiled code."""
-    names, scopes = function.__code__.co_names, [function.__globals__]
+    names, scopes = list(_names(function.__code__)), [function.__globals__]
     for scope in scopes:
         for value in (scope[name] for name in names if name in scope):
             if isinstance(value, ModuleType):
@@ -58,23 +68,54 @@ def _constants(function: Any, seen: set[Any]) -> Iterator[bytes]:
                 yield value.tobytes()
             elif isinstance(value, int | float | str | bytes | tuple | np.generic | EnumMeta):
                 yield repr(list(value) if isinstance(value, EnumMeta) else value).encode()
-            elif hasattr(value, "py_func") and value not in seen:
-                seen.add(value)
-                yield from _constants(value.py_func, seen)
+            elif callable(value) and isinstance(helper := inspect.unwrap(value), FunctionType) and helper not in seen:
+                seen.add(helper)
+                yield from _constants(helper, seen) if helper.__module__.startswith("dali_torch") else ()
 
 
-class CodeCache(Cache):
-    """A file that is stale, damaged, unreadable or unwritable costs a compilation, and never an error."""
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
 
-    def read(self, folder: str, variant: str) -> bytes | None:
-        try:
-            stored = self._path(folder, variant).read_bytes()
-        except OSError:
-            return None
-        code = stored[_DIGEST_BYTES:]
-        return code if _SOURCES and stored[:_DIGEST_BYTES] == self._digest(variant, code) else None
 
-    def write(self, folder: str, variant: str, code: bytes) -> None:
+def _folders(source: Path) -> list[Path]:
+    """Where the kernels of a folder of sources may be kept, as numba orders them."""
+    name = f"{source.name}_{xxhash.xxh3_64_hexdigest(os.fsencode(source))}"
+    chosen = [Path(config.CACHE_DIR, name)] if config.CACHE_DIR else []
+    return [*chosen, source / "__pycache__", platformdirs.user_cache_path("numba") / name]
+
+
+class CodeCache:
+    """A file that is stale, damaged, unreadable or unwritable costs a compilation, and never an error.
+
+    Code goes to the first writable folder. Those before it are read too: they may be in a read-only image.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._source = Path(os.path.abspath(function.__code__.co_filename)).parent
+
+    @property
+    def folder(self) -> Path | None:
+        return next(filter(_writable, _folders(self._source)), None) if _SOURCES else None
+
+    def read(self, variant: str) -> bytes | None:
+        for folder in _folders(self._source) if _SOURCES else ():
+            with suppress(OSError):
+                stored = self._path(folder, variant).read_bytes()
+                if stored[:_DIGEST_BYTES] == self._digest(variant, code := stored[_DIGEST_BYTES:]):
+                    return code
+            if _writable(folder):
+                break
+        return None
+
+    def write(self, variant: str, code: bytes) -> None:
+        if not (folder := self.folder):
+            return
         path = self._path(folder, variant)
         partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
         with suppress(OSError):
@@ -84,10 +125,14 @@ class CodeCache(Cache):
             finally:
                 partial.unlink(missing_ok=True)
 
-    def _path(self, folder: str, variant: str) -> Path:
+    def lock(self, variant: str) -> AbstractContextManager[object]:
+        """Waits while another process compiles this variant."""
+        return locked(self._path(folder, variant).with_suffix(".lock")) if (folder := self.folder) else nullcontext()
+
+    def _path(self, folder: Path, variant: str) -> Path:
         """The name leaves out the sources, so that new code replaces the old and the folder does not grow."""
         name = f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__}"
-        return Path(folder, f"{name}.{sys.implementation.cache_tag}.{xxhash.xxh3_64_hexdigest(variant.encode())}.nbc")
+        return folder / f"{name}.{sys.implementation.cache_tag}.{xxhash.xxh3_64_hexdigest(variant.encode())}.nbc"
 
     def _digest(self, variant: str, code: bytes) -> bytes:
         constants = _constants(self.function, set())

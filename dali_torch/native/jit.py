@@ -11,12 +11,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from dali_torch.native.code_cache import CodeCache
-from dali_torch.native.numba_internals import HELPER_OPTIONS, KERNEL_OPTIONS, cgutils
+from dali_torch.native.numba_internals import HELPER_OPTIONS, KERNEL_OPTIONS, Kernel, Piece, cgutils, config
 
 U8 = NDArray[np.uint8]
 I16 = NDArray[np.int16]
@@ -31,11 +31,17 @@ Mask = NDArray[np.bool_]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _options(**options: Any) -> dict[str, Any]:
+    return {"nopython": True, "error_model": "numpy", **options}
+
+
 def kernel(function: Function) -> Function:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
-    compiled = njit(nogil=True, error_model="numpy", **KERNEL_OPTIONS)(function)
-    if compiled is not function:  # NUMBA_DISABLE_JIT leaves the function as it is.
-        CodeCache(function).attach(compiled)
+    if config.DISABLE_JIT:
+        return function
+    compiled = Kernel(function, targetoptions=_options(nogil=True, **KERNEL_OPTIONS))
+    compiled.piece = Piece(function, targetoptions=_options(**HELPER_OPTIONS | {"_nrt": True}))
+    compiled.keep_in(CodeCache(function))
     return cast(Function, compiled)
 
 
@@ -44,7 +50,9 @@ def inline(function: Function) -> Function:
 
     That compiles far quicker than numba's own inlining.
     """
-    return cast(Function, njit(forceinline=True, error_model="numpy", **HELPER_OPTIONS)(function))
+    if config.DISABLE_JIT:
+        return function
+    return cast(Function, Piece(function, targetoptions=_options(forceinline=True, **HELPER_OPTIONS)))
 
 
 def address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, count: int, pointee: Any) -> Any:

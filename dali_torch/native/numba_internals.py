@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import pickle
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
+from typing import Any, Protocol
 
 import numba
 
@@ -18,17 +20,22 @@ _CHANGED = (
 HELPER_OPTIONS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 KERNEL_OPTIONS: dict[str, Any] = {"no_cfunc_wrapper": True}
 
+config: Any = numba.config
+
 try:
     from llvmlite.binding import ffi
     from numba.core import cgutils as cgutils
-    from numba.core import codegen as codegen
-    from numba.core.caching import CompileResultCacheImpl, NullCache
+    from numba.core import codegen
+    from numba.core.caching import NullCache
+    from numba.core.compiler import CompileResult
     from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.registry import CPUDispatcher
     from numba.core.serialize import dumps
     from numba.cpython.unsafe.numbers import trailing_zeros as _trailing_zeros
 
     _LOCKS: tuple[Any, ...] = global_compiler_lock, ffi.lib._lock  # In the order in which numba takes them.
-    _reduce, _rebuild = CompileResultCacheImpl.reduce, CompileResultCacheImpl.rebuild
+    for _name in ("_optimize_functions", "_optimize_final_module", "_finalize_final_module", "get_pointer_to_function"):
+        getattr(codegen.JITCodeLibrary, _name)
 except (ImportError, AttributeError) as error:
     raise ImportError(_CHANGED.format(error)) from error
 
@@ -49,46 +56,151 @@ def _release_locks() -> None:
 os.register_at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
 
 
-class Cache(NullCache):
-    """numba's side of a kernel's disk cache. A subclass keeps the bytes, with `read` and `write`."""
+#: What `cpu_has` has answered. Code that was made with these answers suits any CPU that gives the same ones.
+_answers: dict[str, bool] = {}
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._codec: Any = None
 
-    def attach(self, dispatcher: Any) -> None:
-        """Become the cache of `dispatcher`, which `numba.njit` returned."""
-        if not isinstance(getattr(dispatcher, "_cache", None), NullCache):
-            raise ImportError(_CHANGED.format("a compiled function has no `_cache`"))
-        dispatcher._cache = self
+@cache
+def _features() -> list[str]:
+    chosen = config.CPU_FEATURES
+    return (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
+
+
+def cpu_has(feature: str) -> bool:
+    """Whether the CPU that numba compiles for has a feature, by LLVM's name for it, such as "avx2"."""
+    return _answers.setdefault(feature, f"+{feature}" in _features())
+
+
+class _NoEnvironments:
+    def set_env(self, name: str, environment: Any) -> None:
+        """A function's environment is stored in its machine code, and a piece has none."""
+
+
+class _Library(codegen.JITCodeLibrary):
+    """A function's LLVM code, which is optimised and made into machine code only if Python is going to call it.
+
+    numba does both for every function, and again in each of its callers and in theirs.
+    """
+
+    _codegen: Any
+    _final_module: Any
+    portable = b""  # The bitcode before it was optimised for this CPU.
+    _waiting = False
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        if getattr(self, "_compiled_object", None):  # Machine code from the disk.
+            super()._finalize_final_module()
+        else:
+            self._finalized = self._waiting = True
 
     @property
-    def cache_path(self) -> str | None:  # type: ignore[override]
-        """The first writable folder of NUMBA_CACHE_DIR, `__pycache__` and the user's cache, as numba chooses."""
-        try:
-            self._codec = self._codec or CompileResultCacheImpl(self.function)
-        except (RuntimeError, OSError):
-            return None
-        return self._codec.locator.get_cache_path()
+    def codegen(self) -> Any:
+        return _NoEnvironments() if self._waiting else self._codegen
 
-    def read(self, folder: str, variant: str) -> bytes | None:
-        raise NotImplementedError
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        if self._waiting:
+            defined = {function.name: function for function in self.get_defined_functions()}
+            if not defined.pop(name, None):
+                return 0
+            self.portable, self._waiting = self._final_module.as_bitcode(), False
+            for function in defined.values():
+                function.linkage = "internal"
+            self._optimize()
+            self.enable_object_caching()
+            super()._finalize_final_module()
+        return super().get_pointer_to_function(name)
 
-    def write(self, folder: str, variant: str, code: bytes) -> None:
-        raise NotImplementedError
+    def _optimize(self) -> None:
+        passes = self._codegen._module_pass_manager()
+        if isinstance(passes, tuple):
+            passes[0].run(self._final_module, passes[1])
+        else:  # Older releases of numba use LLVM's legacy pass manager.
+            passes.run(self._final_module)
+
+
+class Piece(CPUDispatcher):
+    """A function that only compiled code calls."""
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        """numba would compile it again for each constant that it is given. LLVM makes use of those by itself."""
+        return super().get_call_template(tuple(map(numba.types.unliteral, args)), kws)
+
+
+class Store(Protocol):
+    """Where the compilations of one function are kept. A variant is what tells them apart."""
+
+    def read(self, variant: str) -> bytes | None: ...
+
+    def write(self, variant: str, code: bytes) -> None: ...
+
+    def lock(self, variant: str) -> AbstractContextManager[object]: ...
+
+
+class _Cache(NullCache):
+    """Keeps machine code for this CPU, and bitcode from which another CPU's is made in a fraction of the time."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.until_saved = ExitStack()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
-        folder = self.cache_path
-        code = folder and self.read(folder, _variant(sig, target_context.codegen()))
-        return _rebuild(self._codec, target_context, pickle.loads(code)) if code else None
+        portable, native = _variants(sig, target_context)
+        if not (code := self.store.read(native)):
+            self.until_saved.enter_context(self.store.lock(native))
+            code = self.store.read(native)
+        if code:
+            return CompileResult._rebuild(target_context, *pickle.loads(code))
+        if code := self.store.read(portable):
+            answers, state = pickle.loads(code)
+            if all(cpu_has(feature) == answer for feature, answer in answers.items()):
+                result = CompileResult._rebuild(target_context, *state)
+                self.store.write(native, dumps(result._reduce()))
+                return result
+        return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
-        if (folder := self.cache_path) and self._codec.check_cachable(cres):
-            self.write(folder, _variant(sig, cres.codegen), dumps(_reduce(self._codec, cres)))
+        if not cres.library.has_dynamic_globals:  # Those are addresses in this process.
+            (portable, native), state = _variants(sig, cres.target_context), cres._reduce()
+            bitcode = cres.library.name, "bitcode", cres.library.portable
+            self.store.write(portable, dumps((dict(_answers), (bitcode, *state[1:]))))
+            self.store.write(native, dumps(state))
 
 
-def _variant(signature: Any, generator: Any) -> str:
-    """What tells apart the compilations of one function: its argument types, the CPU, and numba's settings."""
-    config: Any = numba.config
-    return repr((signature, generator.magic_tuple(), config.BOUNDSCHECK, config.OPT))
+def _variants(signature: Any, context: Any) -> tuple[str, str]:
+    """For any CPU and for this one: the argument types, the processor, and numba's settings."""
+    family, *model = context.codegen().magic_tuple()
+    portable = signature, family, config.BOUNDSCHECK, config.OPT
+    return repr(portable), repr((*portable, model))
+
+
+class Kernel(CPUDispatcher):
+    """A function that Python calls. Compiled code that calls it gets `piece`, which needs no machine code."""
+
+    piece: Any = None
+    targetctx: Any
+
+    def keep_in(self, store: Store) -> None:
+        if not isinstance(getattr(self, "_cache", None), NullCache):
+            raise ImportError(_CHANGED.format("a compiled function has no `_cache`"))
+        self._cache = _Cache(store)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.types.Dispatcher(self.piece or self)
+
+    def compile(self, sig: Any) -> Any:
+        with global_compiler_lock, getattr(self._cache, "until_saved", nullcontext()):
+            self.targetctx.refresh()  # The first time, this builds numba's runtime, which needs its machine code.
+            generator = self.targetctx.codegen()
+            before, generator._library_class = generator._library_class, _Library
+            try:
+                return super().compile(sig)
+            finally:
+                generator._library_class = before

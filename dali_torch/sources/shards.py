@@ -11,10 +11,10 @@ import numpy as np
 from dali_torch.cache.indexes import CacheEntry, Indexed, Scan
 from dali_torch.cache.inflated import Inflated, Inflating
 from dali_torch.cache.joined import JoinedIndex, Sharing
-from dali_torch.cache.lock import POLL_SECONDS
 from dali_torch.cache.root import cache_roots
 from dali_torch.errors import DataError
 from dali_torch.formats.container import Container, Observer
+from dali_torch.native.file_lock import POLL_SECONDS
 from dali_torch.native.jit import I64
 from dali_torch.storage.files import File
 from dali_torch.storage.parallel import Chunks, in_parallel

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from dali_torch.cache import lock, room
+from dali_torch.cache import room
 from dali_torch.cache.root import cache_root, cache_roots
 from dali_torch.errors import DataError
 from dali_torch.formats import compression
 from dali_torch.formats.tfrecord import framing as tfrecord
+from dali_torch.native import file_lock as lock
 from dali_torch.sources.tfrecord import shards
 from dali_torch.sources.tfrecord.shards import open_shards
 from tests.records import frame, write_index, write_records

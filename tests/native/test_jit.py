@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import re
 import resource
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 import dali_torch
 from dali_torch.native import numba_internals
+from dali_torch.native.code_cache import CodeCache
 from dali_torch.native.jit import kernel
 
 PACKAGE = Path(dali_torch.__file__).parent
@@ -51,10 +53,17 @@ def package(tmp_path):
     return root
 
 
+def environment(**variables):
+    return {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | variables
+
+
+def script(after_import):
+    return f"from dali_torch.outer import outer\n{after_import}\n{REPORT}"
+
+
 def run(package, after_import="", **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | variables
-    command = [sys.executable, "-B", "-c", f"from dali_torch.outer import outer\n{after_import}\n{REPORT}"]
-    done = subprocess.run(command, cwd=package.parent, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-B", "-c", script(after_import)]
+    done = subprocess.run(command, cwd=package.parent, env=environment(**variables), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.strip()
 
@@ -76,7 +85,7 @@ def test_code_is_compiled_again_when_what_it_was_made_from_changes(package):
     assert run(package) == "122 compiled"
     edit(package / "settings.py", "SCALE = 1", "SCALE = 2")
     assert run(package) == "222 compiled"
-    assert len(list((package / "__pycache__").iterdir())) == 1
+    assert len(list((package / "__pycache__").iterdir())) == 2  # For this CPU, and for any.
     assert run(package, NUMBA_BOUNDSCHECK="1") == "222 compiled"
 
 
@@ -99,7 +108,7 @@ def fresh_call():
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    return Path(kernel(double).stats.cache_path)
+    return CodeCache(double).folder
 
 
 DAMAGE = {
@@ -113,18 +122,18 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_replaced(folder, damage):
     assert fresh_call() == (42, False)
-    (file,) = folder.iterdir()
-    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    for file in list(folder.iterdir()):
+        file.write_bytes(DAMAGE[damage](file.read_bytes()))
     assert [fresh_call(), fresh_call()] == [(42, False), (42, True)]
 
 
 def test_a_file_that_can_be_neither_read_nor_replaced_is_passed_over(folder):
     fresh_call()
-    (file,) = folder.iterdir()
-    file.unlink()
-    file.mkdir()
+    for file in (files := sorted(folder.iterdir())):
+        file.unlink()
+        file.mkdir()
     assert fresh_call() == (42, False)
-    assert list(folder.iterdir()) == [file]
+    assert sorted(folder.iterdir()) == files
 
 
 def test_a_full_disk_leaves_no_partial_file(folder):
@@ -140,6 +149,45 @@ def test_a_full_disk_leaves_no_partial_file(folder):
 def test_kernels_run_where_no_folder_is_writable(package):
     (package / "__pycache__").touch()  # A file in the folder's place stops root too.
     assert run(package, HOME=os.devnull, XDG_CACHE_HOME=os.devnull) == "111 compiled"
+
+
+def test_a_folder_that_has_become_read_only_is_still_read(package, tmp_path):
+    assert run(package) == "111 compiled"
+    refuse = "import tempfile; tempfile.TemporaryFile = lambda dir: open('/', 'w')"  # Permissions do not stop root.
+    assert run(package, refuse, HOME=str(tmp_path / "another")) == "111 loaded"
+
+
+def test_another_cpu_needs_only_its_machine_code_made(package):
+    assert run(package) == "111 compiled"
+    before = set((package / "__pycache__").iterdir())
+    assert run(package, NUMBA_CPU_NAME="generic") == "111 loaded"
+    assert len(set((package / "__pycache__").iterdir()) - before) == 1
+    assert run(package, NUMBA_CPU_NAME="generic") == "111 loaded"
+
+
+def test_code_that_chose_by_a_feature_is_not_used_on_a_cpu_that_differs_in_it(package):
+    feature = "avx" if platform.machine() == "x86_64" else "crc"
+    ask = f"from dali_torch.native.numba_internals import cpu_has; cpu_has({feature!r})"
+    assert run(package, ask, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=f"+{feature}") == "111 compiled"
+    assert run(package, NUMBA_CPU_NAME="generic") == "111 compiled"
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_process_waits_for_the_one_that_is_compiling_and_takes_over_if_that_dies(package, dies):
+    stall = f"""
+from dali_torch.outer import outer
+compile = outer._compiler.compile
+outer._compiler.compile = lambda *types: (input("compiling\\n"), compile(*types))[1]
+{REPORT}"""
+    options = {"cwd": package.parent, "env": environment(), "text": True, "stdout": subprocess.PIPE}
+    wait = "import time; time.sleep = lambda seconds, sleep=time.sleep: (print('waiting', flush=True), sleep(seconds))"
+    with subprocess.Popen([sys.executable, "-uBc", stall], stdin=subprocess.PIPE, **options) as first:
+        assert first.stdout.readline() == "compiling\n"
+        with subprocess.Popen([sys.executable, "-Bc", script(wait)], **options) as second:
+            assert second.stdout.readline() == "waiting\n"
+            first.kill() if dies else first.communicate("\n")
+            assert second.stdout.readlines()[-1] == f"111 {'compiled' if dies else 'loaded'}\n"
+    assert {path.suffix for path in (package / "__pycache__").iterdir()} == {".nbc"}
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from dali_torch.native.jit import U8, inline, load_le64
-from dali_torch.native.numba_internals import cgutils, codegen
+from dali_torch.native.numba_internals import cgutils, cpu_has
 
 _POLYNOMIAL = np.uint32(0x82F63B78)
 _ONES = np.uint64(0xFFFFFFFF)
@@ -42,12 +42,10 @@ _STREAM_TABLES = _after_zeros(np.stack([np.arange(256, dtype=np.uint32) << 8 * b
 
 def _find_instruction() -> tuple[str, int] | None:
     """The LLVM intrinsic for the CPU that numba compiles for, and the bits of its state argument."""
-    chosen = config.CPU_FEATURES  # type: ignore[attr-defined]
-    features = (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
     machine = platform.machine().lower()
-    if machine in ("x86_64", "amd64") and "+crc32" in features:
+    if machine in ("x86_64", "amd64") and cpu_has("crc32"):
         return "llvm.x86.sse42.crc32.64.64", 64
-    if machine in ("aarch64", "arm64") and "+crc" in features:
+    if machine in ("aarch64", "arm64") and cpu_has("crc"):
         return "llvm.aarch64.crc32cx", 32
     return None
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from dali_torch.cache.lock import locked
 from dali_torch.errors import DataError
+from dali_torch.native.file_lock import locked
 from dali_torch.sources.cifar.layouts import (
     SIZE_LIMIT,
     Cifar,
