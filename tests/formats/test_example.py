@@ -93,6 +93,22 @@ def test_a_thousand_similar_keys_in_changing_order():
     assert torch.stack(parse([Int64(key.decode()) for key in keys], *payloads), 1).tolist() == values
 
 
+@pytest.mark.parametrize("kind", [Int64, Float32])
+def test_single_numbers_in_usual_and_odd_forms_share_a_column(kind):
+    rng, key = random.Random(0), "i" if kind is Int64 else "f"
+    forms = [form for form, values in ODD_FORMS.values() if len(values.get(key, ())) <= 1]
+    usual = [example(i=rng.getrandbits(bits) - 2, f=rng.random()) for bits in range(1, 63)]
+    payloads = rng.choices(forms + usual, k=300)
+    values = [expected(payload, kind(key, (None,))) or [-5] for payload in payloads]
+    assert read(kind(key, default=-5), *payloads) == [value for (value,) in values]
+
+
+@pytest.mark.parametrize("size", [0, 1, 7, 8, 9, 16, 17, 110, 116, 117, 127, 128, 300])
+def test_keys_of_every_length(size):
+    key = "k" * size
+    assert read(Int64(key), example(**{key: 3, key + "k": 4, key[:-1] + "x": 5})) == [3]
+
+
 def test_keys_that_differ_only_in_length():
     keys = ["", "\0", "a", "a\0", "a" * 8, "a" * 8 + "\0", "a" * 9]
     columns = parse([Int64(key) for key in keys], example(**{key: n for n, key in enumerate(keys)}))

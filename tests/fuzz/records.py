@@ -17,7 +17,7 @@ from itertools import pairwise
 import numpy as np
 from tfrecord.writer import TFRecordWriter
 
-from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Raw, Record
+from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Ragged, Raw, Record
 from dali_torch.cache.indexes import pack_index, unpack_index
 from dali_torch.errors import BadRow, DataError
 from dali_torch.formats import compression
@@ -157,6 +157,27 @@ def examples(count, seed):
     return accepted
 
 
+def single_numbers(count, seed):
+    """Columns of one number a record have a shortcut, which must agree with reading them as lists."""
+    rng = random.Random(seed)
+    samples = [example(i=value, f=0.5) for value in (0, 200, 2**40, -1)]
+    pairs = [(Parser([kind(key)]), Parser([kind(key, (None,))])) for kind, key in [(Int64, "i"), (Float32, "f")]]
+
+    def stored(parser, payload):
+        with suppress(BadRow):
+            (column,) = parser.parse(*pack([payload]))
+            values = column.values if isinstance(column, Ragged) else column
+            return values.numpy().tobytes() if len(values) == 1 else None
+
+    accepted = 0
+    for _ in range(count):
+        payload, (single, listed) = mutate(rng, rng.choice(samples)), rng.choice(pairs)
+        value = stored(single, payload)
+        assert value == stored(listed, payload), payload
+        accepted += value is not None
+    return accepted
+
+
 def episodes(count, seed):
     rng = random.Random(seed)
     lists = [
@@ -179,7 +200,7 @@ def episodes(count, seed):
     return accepted
 
 
-FUZZERS = (framing, text_index, cached_index, examples, episodes)
+FUZZERS = (framing, text_index, cached_index, examples, single_numbers, episodes)
 
 if __name__ == "__main__":
     count, seed = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from dali_torch.native.jit import I64, U8, U64, copy_bytes, inline, kernel, load_le64, store_le64
+from dali_torch.native.jit import I64, U8, U64, borrowed, copy_bytes, inline, kernel, load_le32, load_le64, store_le64
 from dali_torch.native.numba_internals import HELPER_OPTIONS, trailing_zeros
 
 # Tags of length-delimited fields 1, 2 and 3, by the message that they appear in.
@@ -33,8 +33,10 @@ SPAN_WIDTH = 16
 
 TILE = 32  # Records that are located and then decoded together, while they are in the CPU's cache. A power of two.
 
+# In the six bytes that come before a short list's values: what each of the three lengths adds to the values' size.
+_LENGTHS, _EACH_LENGTH = 4 << 8 | 2 << 24, 1 << 8 | 1 << 24 | 1 << 40
+
 _ONE = np.uint64(1)
-_ALL = np.uint64(2**64 - 1)
 _TOP_BITS = np.uint64(0x8080808080808080)
 _LOW_BITS = np.uint64(0x7F7F7F7F7F7F7F7F)
 _ODD_8, _ODD_16 = np.uint64(0xFF00FF00FF00FF00), np.uint64(0xFFFF0000FFFF0000)
@@ -55,9 +57,10 @@ def key_table(keys: Sequence[tuple[int, bytes]]) -> KeyTable:
     slots = np.full(1 << bits, -1, np.int64)
     words: list[int] = []
     for number, (section, key) in enumerate(keys):
-        spelling = [int.from_bytes(key[at : at + 8], "little") for at in range(0, len(key), 8)]
-        mixed = label = len(key) << 8 | section
-        for word in spelling:
+        spelling = [int.from_bytes(key[at : at + 8], "little") for at in range(0, len(key) or 1, 8)]
+        label = len(key) << 8 | section
+        mixed = (label ^ spelling[0]) * int(_MIX) % 2**64
+        for word in spelling[1:]:
             mixed = (mixed ^ mixed >> 32 ^ word) * int(_MIX) % 2**64
         slot = mixed >> 64 - bits
         while slots[slot] >= 0:
@@ -69,11 +72,11 @@ def key_table(keys: Sequence[tuple[int, bytes]]) -> KeyTable:
 
 @inline
 def _word(buffer: U8, at: int) -> Any:
-    """Eight bytes from a position inside the buffer, with zeros for any past its end."""
+    """Eight bytes from a position inside the buffer, with zeros for any past its end. At its very end, any value."""
     last = len(buffer) - 8
     if at <= last:
         return load_le64(buffer, at)
-    return load_le64(buffer, last) >> 8 * (at - last)
+    return load_le64(buffer, last) >> (8 * (at - last) & 63)
 
 
 @inline
@@ -143,28 +146,29 @@ def field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
 
 @inline
 def _key_word(buffer: U8, at: int, end: int) -> Any:
-    return _word(buffer, at) & _ALL >> 8 * max(0, at + 8 - end)
+    word = _word(buffer, at)
+    return word if end - at >= 8 else word & (_ONE << np.uint64(8 * (end - at))) - _ONE
 
 
 @inline
 def key_hash(buffer: U8, at: int, stop: int, section: int) -> Any:
-    mixed = np.uint64((stop - at) << 8 | section)
-    while at < stop:
-        mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
+    mixed = (np.uint64((stop - at) << 8 | section) ^ _key_word(buffer, at, stop)) * _MIX
+    while at + 8 < stop:
         at += 8
+        mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
     return mixed
 
 
 @inline
 def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words: U64) -> Any:
     """The number of the key in this span, or -1."""
-    label = np.uint64((stop - start) << 8 | section)
+    label, first = np.uint64((stop - start) << 8 | section), _key_word(buffer, start, stop)
     slot = key_hash(buffer, start, stop, section) >> 64 - trailing_zeros(len(slots))
     while slots[slot] >= 0:
         entry = np.uint64(slots[slot])
-        known = entry + _ONE
-        if words[known] == label:
-            at = start
+        known = entry + _ONE + _ONE
+        if words[entry + _ONE] == label and words[known] == first:
+            at = start + 8
             while at < stop and words[known + _ONE] == _key_word(buffer, at, stop):
                 at += 8
                 known += _ONE
@@ -172,6 +176,37 @@ def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words
                 return np.int64(words[entry])
         slot = (slot + _ONE) & np.uint64(len(slots) - 1)
     return -1
+
+
+@njit(forceinline=False, error_model="numpy", **HELPER_OPTIONS)
+def _any_entry(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any, Any]:
+    """For the field at `at < end`: its key's span, where its first value starts, and where it stops.
+
+    The key starts at -1 if the field is no entry, and the field stops at -1 if it is malformed.
+    """
+    tag, at, end = field(buffer, at, end)
+    key_start = key_stop = 0 if tag == ENTRY else -1
+    value_at = end
+    while key_start >= 0 and at < end:
+        tag, start, stop = field(buffer, at, end)
+        if tag == KEY:
+            key_start, key_stop = start, stop
+        elif tag == VALUE:
+            value_at = min(value_at, at)
+        at = stop
+    return key_start, key_stop, value_at, -1 if tag == MALFORMED else end
+
+
+@inline
+def _entry(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any, Any]:
+    """`_any_entry`, at once for the usual form: a key and then a value, with lengths of one byte."""
+    if at + 4 <= end:
+        head = np.int64(load_le32(buffer, at))
+        stop, value_at = at + 2 + (head >> 8 & 0xFF), at + 4 + (head >> 24)
+        fits = head & 0xFF80FF == ENTRY | KEY << 16 and value_at + 2 <= stop <= end
+        if fits and np.int64(load_le32(buffer, value_at - 2)) >> 16 == VALUE | stop - value_at - 2 << 8:
+            return at + 4, value_at, value_at, stop
+    return _any_entry(buffer, at, end)
 
 
 @inline
@@ -184,23 +219,10 @@ def locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, s
         if section == MALFORMED:
             return False
         while entry_at < at and (section == CONTEXT or (lists and section == LISTS)):
-            tag, part_at, entry_at = field(buffer, entry_at, at)
-            if tag == MALFORMED:
+            key_start, key_stop, value_at, entry_at = _entry(buffer, entry_at, at)
+            if entry_at < 0:
                 return False
-            if tag != ENTRY:
-                continue
-            key_start = key_stop = 0
-            value_at = entry_at
-            while part_at < entry_at:
-                tag, start, stop = field(buffer, part_at, entry_at)
-                if tag == KEY:
-                    key_start, key_stop = start, stop
-                elif tag == VALUE:
-                    value_at = min(value_at, part_at)
-                elif tag == MALFORMED:
-                    return False
-                part_at = stop
-            number = _find_key(buffer, key_start, key_stop, section, slots, words)
+            number = _find_key(buffer, key_start, key_stop, section, slots, words) if key_start >= 0 else -1
             if number >= 0:
                 spans[row, np.uint64(number), 0] = value_at
                 spans[row, np.uint64(number), 1] = entry_at
@@ -264,6 +286,31 @@ def _read_feature(
     return found, to - first
 
 
+@inline
+def _read_numbers(buffer: U8, spans: I64, key: Any, wrapper: int, kind: int, offset: Any, out: U8, to: int) -> int:
+    """`_read_feature` for the first rows, as long as each holds one number in the usual form. Returns their count.
+
+    Tables are mostly such columns, and one comparison stands for the walk through their three nested messages. It loads
+    two bytes before the span too, where an entry's tag and length, at least, must be.
+    """
+    empty = (wrapper | kind << 16 | _CHUNK << 32) + _LENGTHS
+    for row in range(len(spans)):
+        at, end = spans[row, key, 0], spans[row, key, 1]
+        size = end - at - 6
+        if not 0 < size <= 10 or np.int64(load_le64(buffer, at - 2) >> 16) != empty + size * _EACH_LENGTH:
+            return row
+        if kind == INT64_LIST:
+            value, stop = varint(buffer, at + 6, end)
+            if stop != end:
+                return row
+            store_le64(out, to + 8 * row, value + offset)
+        elif size == 4:
+            copy_bytes(out, to + 4 * row, buffer, at + 6, 4)
+        else:
+            return row
+    return len(spans)
+
+
 @kernel
 def decode(
     buffer: U8,
@@ -285,6 +332,7 @@ def decode(
     none, it decodes the spans as they are. Returns a bad (row, column), with column -1 for a malformed record,
     or (-1, -1).
     """
+    buffer, spans, out = borrowed(buffer), borrowed(spans), borrowed(out)
     rows = len(starts) or len(spans)
     wrap = TILE - 1 if len(spans) < rows else -1
     cursors = bounds.copy()
@@ -301,7 +349,15 @@ def decode(
             action, default, offset = plan[column, ACTION], plan[column, DEFAULT], np.uint64(plan[column, OFFSET])
             expected = plan[column, COUNT] * width
             to, limit = cursors[column], 0 if action == MEASURE else bounds[column + 1]
-            for row in range(first, last):
+            single = action == FIXED and expected == width and kind != BYTES_LIST
+            row = first
+            while True:
+                if single:
+                    rest = spans[row & wrap : (row & wrap) + last - row]
+                    count = _read_numbers(buffer, rest, key, wrapper, kind, offset, out, to)
+                    row, to = row + count, to + count * width
+                if row == last:
+                    break
                 at, end = spans[np.uint64(row & wrap), key, 0], spans[np.uint64(row & wrap), key, 1]
                 found, size = _read_feature(buffer, at, end, wrapper, kind, width, offset, out, to, limit)
                 if found != kind and found != NO_KIND:
@@ -316,7 +372,7 @@ def decode(
                         return row, column
                     copy_bytes(out, to, defaults, default, expected)
                     size = expected
-                to += size
+                row, to = row + 1, to + size
             cursors[column] = to
     return -1, -1
 
