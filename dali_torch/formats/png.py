@@ -5,13 +5,17 @@ This takes only what Pillow is sure to accept, and gives Pillow's pixels. Anythi
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deflate
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from dali_torch.native.jit import U8, U32, copy_bytes, inline, kernel, load_be64, load_le64, store_le64
+from dali_torch.native.jit import I64, U8, U32, copy_bytes, inline, kernel, load_be64, load_le32, load_le64, store_le64
 
 # Height, width, bits a sample, colour type, and the offsets of the first IDAT chunk and of the palette's chunk.
 # All 0 for a file that is left to Pillow.
@@ -19,6 +23,8 @@ Header = tuple[int, int, int, int, int, int]
 
 GREY, PALETTE = 0, 3
 MAX_PIXELS = 512 * 512  # Of a picture with several channels.
+_SMALL_PIXELS = 128 * 128  # Up to this size, Python's work for each picture shows beside the decoding.
+_MOST_TOGETHER = 1 << 24  # Pixels.
 _MAX_SAMPLES = 1 << 26  # Under the size at which Pillow warns.
 _MAX_TEXT = 4 << 20  # Bytes. Well under Pillow's limit.
 _SIGNATURE = np.uint64(int.from_bytes(b"\x89PNG\r\n\x1a\n", "big"))
@@ -127,51 +133,117 @@ def fewest_bytes(data: U8, height: int, width: int) -> int:
     return height * width * bits // 8 // _BEST_DEFLATE
 
 
-@kernel
-def _join_chunks(data: U8, at: int) -> U8:
-    stream, size = np.empty(len(data), np.uint8), 0
+@inline
+def _append_chunks(data: U8, at: int, stream: U8, size: int) -> int:
+    """Copy the IDAT chunks from `at` on to `stream[size:]`, and give its new size."""
     while _be32(data, at + 4) == _IDAT:
         length = _be32(data, at)
         if length:
             copy_bytes(stream, size, data, at + 8, length)
         at, size = at + 12 + length, size + length
-    return stream[:size]
+    return size
+
+
+@kernel
+def _join_chunks(data: U8, at: int, stream: U8) -> int:
+    return _append_chunks(data, at, stream, 0)
+
+
+@kernel
+def _read_all(files: U8, ends: I64, headers: I64, streams: U8) -> bool:
+    """For files that lie one after another. `ends` become their streams'. False unless all have 8-bit channels."""
+    start = size = 0
+    for row in range(len(ends)):
+        header = read_header(files[start : ends[row]])
+        if header[2] != 8 or header[3] == PALETTE:
+            return False
+        for place in range(len(header)):
+            headers[row, place] = header[place]
+        size = _append_chunks(files, start + header[4], streams, size)
+        start, ends[row] = ends[row], size
+    return True
+
+
+_BYTES, _WIDE = ir.VectorType(ir.IntType(8), 4), ir.VectorType(ir.IntType(16), 4)
+
+
+@intrinsic
+def _paeth(_: Any, left: Any, above: Any, corner: Any) -> Any:
+    """Of three pixels' bytes, the one that is nearest to `left + above - corner`, for four channels at once."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def lesser(first: Any, second: Any) -> Any:
+            return builder.select(builder.icmp_signed("<", first, second), first, second)
+
+        left, above, corner = (builder.zext(builder.bitcast(pixel, _BYTES), _WIDE) for pixel in args)
+        rise, run = builder.sub(above, corner), builder.sub(left, corner)
+        off_left, off_above, off_corner = (
+            builder.select(builder.icmp_signed("<", each, _WIDE(None)), builder.sub(_WIDE(None), each), each)
+            for each in (rise, run, builder.add(rise, run))
+        )
+        other = builder.select(builder.icmp_signed(">", off_above, off_corner), corner, above)
+        nearest = builder.select(builder.icmp_signed(">", off_left, lesser(off_above, off_corner)), other, left)
+        return builder.bitcast(builder.trunc(nearest, _BYTES), ir.IntType(32))
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), emit
+
+
+@intrinsic
+def _add_bytes(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.add(*(builder.bitcast(pixel, _BYTES) for pixel in args)), ir.IntType(32))
+
+    return types.uint32(types.uint32, types.uint32), emit
 
 
 @inline
-def _predict(method: Any, left: Any, above: Any, corner: Any) -> Any:
+def _restored(method: Any, stored: Any, left: Any, above: Any, corner: Any) -> Any:
+    """A pixel of up to four bytes, from what the filter stored and from its neighbours."""
     if method == _PAETH:
-        off_left, off_above, off_corner = abs(above - corner), abs(left - corner), abs(left + above - 2 * corner)
-        other = above if off_above <= off_corner else corner
-        return left if off_left <= min(off_above, off_corner) else other
+        return _add_bytes(stored, _paeth(left, above, corner))
     if method == _AVERAGE:
-        return left + above >> 1
-    return left if method == _SUB else above if method == _UP else 0
+        return _add_bytes(stored, (left & above) + ((left ^ above) >> 1 & 0x7F7F7F7F))
+    return _add_bytes(stored, left if method == _SUB else above if method == _UP else 0)
 
 
 @inline
 def _luma(colour: Any) -> Any:
-    return 19595 * (colour & 255) + 38470 * (colour >> 8 & 255) + 7471 * (colour >> 16) + 0x8000 >> 16
+    return 19595 * (colour & 255) + 38470 * (colour >> 8 & 255) + 7471 * (colour >> 16 & 255) + 0x8000 >> 16
+
+
+@inline
+def _unfilter_pixels(method: int, lines: U8, at: int, step: int, out: U32, first: int, width: int, up: int) -> None:
+    """One line, whose pixels have `step` bytes. The line above is `up` pixels earlier in `out`, or absent for 0."""
+    left = corner = np.uint32(0)
+    for pixel in range(first, first + width):
+        above = out[np.uint64(pixel - up)] if up else np.uint32(0)
+        if step >= 3:  # The four bytes that end with the pixel's are inside the line.
+            stored = np.uint32(load_le32(lines, at + step - 4) >> 8 * (4 - step))
+        else:
+            stored = np.uint32(lines[np.uint64(at)] * 0x010101)
+        left, corner = _restored(method, stored, left, above, corner), above
+        out[np.uint64(pixel)], at = left, at + step
 
 
 @kernel
-def _unfilter(lines: U8, height: int, width: int, pixel_bytes: int, grey: bool, out: U32) -> bool:
-    """Channels are filtered apart, so alpha is passed over, and a grey channel is read three times."""
-    step = 1 if pixel_bytes >= 3 else 0
-    for row in range(height):
-        at = row * (1 + width * pixel_bytes) + 1
-        method = np.int64(lines[at - 1])
-        if method > _PAETH:
-            return False
-        red = green = blue = corner = np.int64(0)
-        for pixel in range(row * width, (row + 1) * width):
-            above = np.int64(out[np.uint64(pixel - width)] if row else 0)
-            red = _predict(method, red, above & 255, corner & 255) + lines[np.uint64(at)] & 255
-            green = _predict(method, green, above >> 8 & 255, corner >> 8 & 255) + lines[np.uint64(at + step)] & 255
-            blue = _predict(method, blue, above >> 16, corner >> 16) + lines[np.uint64(at + 2 * step)] & 255
-            out[np.uint64(pixel)], corner, at = red | green << 8 | blue << 16, above, at + pixel_bytes
-    for pixel in range(height * width if grey and step else 0):
-        out[pixel] = _luma(np.int64(out[pixel]))
+def _unfilter(lines: U8, headers: I64, grey: bool, out: U32, rows: int, pitch: int) -> bool:
+    """The pictures' lines follow one another. Each picture gets `rows` rows of `pitch` pixels in `out`."""
+    at = 0
+    for picture in range(len(headers)):
+        height, width, pixel_bytes = headers[picture, 0], headers[picture, 1], _CHANNELS[headers[picture, 3]]
+        origin = picture * rows * pitch
+        for row in range(height):
+            method = np.int64(lines[at])
+            if method > _PAETH:
+                return False
+            first = origin + row * pitch
+            if method == _PAETH and row:  # The usual filter of photographs gets a loop without the choices.
+                _unfilter_pixels(np.int64(_PAETH), lines, at + 1, pixel_bytes, out, first, width, pitch)
+            else:
+                _unfilter_pixels(method, lines, at + 1, pixel_bytes, out, first, width, pitch if row else 0)
+            at += 1 + width * pixel_bytes
+        for pixel in range(origin, origin + height * pitch if grey and pixel_bytes >= 3 else 0):
+            out[pixel] = _luma(np.int64(out[pixel]))
     return True
 
 
@@ -179,7 +251,7 @@ def _unfilter(lines: U8, height: int, width: int, pixel_bytes: int, grey: bool, 
 def _unfilter_line(method: Any, line: U8, above: U8, step: int) -> None:
     """Most of a mask is as predicted, and is then the left neighbour's value or the line above. That goes by words."""
     for channel in range(step):
-        at, left, corner = channel, np.int64(0), np.int64(0)
+        at, left, corner = channel, np.uint32(0), np.uint32(0)
         while at < len(line):
             predicted = step == 1 and at + 8 <= len(line) and load_le64(line, at) == 0
             if predicted and method == _SUB:
@@ -187,10 +259,10 @@ def _unfilter_line(method: Any, line: U8, above: U8, step: int) -> None:
                 at += 8
             elif predicted and method == _PAETH and left == corner:
                 store_le64(line, at, load_le64(above, at))
-                at, left, corner = at + 8, np.int64(above[at + 7]), np.int64(above[at + 7])
+                at, left, corner = at + 8, np.uint32(above[at + 7]), np.uint32(above[at + 7])
             else:
-                up = np.int64(above[np.uint64(at)])
-                left, corner = _predict(method, left, up, corner) + line[np.uint64(at)] & 255, up
+                up = np.uint32(above[np.uint64(at)])
+                left, corner = _restored(method, np.uint32(line[np.uint64(at)]), left, up, corner), up
                 line[np.uint64(at)], at = left, at + step
 
 
@@ -217,8 +289,9 @@ def _inflated(data: U8, header: Header) -> U8 | None:
     size = height * (1 + -(-width * depth * int(_CHANNELS[colour]) // 8))
     if not 0 < size <= len(data) * _BEST_DEFLATE:
         return None
+    stream = np.empty_like(data)
     try:
-        lines = deflate.zlib_decompress(_join_chunks(data, first).data, size)
+        lines = deflate.zlib_decompress(stream.data[: _join_chunks(data, first, stream)], size)
     except deflate.DeflateError:
         return None
     return np.frombuffer(lines, np.uint8) if len(lines) == size else None
@@ -274,4 +347,32 @@ def decode(data: U8, header: Header, grey: bool, out: U32) -> bool:
         numbers = stored_samples(data, header)
         return numbers is not None and _look_up(numbers[..., 0], data, palette, grey, out)
     lines = _inflated(data, header)
-    return lines is not None and _unfilter(lines, height, width, int(_CHANNELS[colour]), grey, out)
+    return lines is not None and _unfilter(lines, np.array([header]), grey, out, height, width)
+
+
+def decode_all(files: Sequence[Any], grey: bool, take: Callable[[int], U8]) -> tuple[U8, I64] | None:
+    """Small pictures' pixels as `decode` gives them, `[N, H, W, 4]`, and each one's height and width.
+
+    H and W are the largest, and `take` gives that many bytes. None unless `decode` would take each file, and none has
+    a palette.
+    """
+    if not files or bytes(files[0][1:4]) != b"PNG" or max(lengths := list(map(len, files))) > 5 * _SMALL_PIXELS:
+        return None
+    joined, ends = np.frombuffer(bytearray().join(files), np.uint8), np.cumsum(lengths)
+    headers, streams = np.empty((len(files), 6), np.int64), np.empty_like(joined)
+    if not _read_all(joined, ends, headers, streams):
+        return None
+    heights, widths, _, colours, _, _ = headers.T
+    height, width = int(heights.max()), int(widths.max())
+    if height * width > min(_SMALL_PIXELS, _MOST_TOGETHER // len(files)):
+        return None
+    sizes, stops = (heights * (1 + widths * _CHANNELS[colours])).tolist(), ends.tolist()
+    parts = map(streams.data.__getitem__, map(slice, [0, *stops], stops))
+    try:
+        lines = np.frombuffer(bytearray().join(map(deflate.zlib_decompress, parts, sizes)), np.uint8)
+    except deflate.DeflateError:
+        return None
+    out = take(4 * len(files) * height * width)
+    if len(lines) != sum(sizes) or not _unfilter(lines, headers, grey, out.view(np.uint32), height, width):
+        return None
+    return out.reshape(-1, height, width, 4), headers[:, :2]

@@ -20,6 +20,7 @@ import torch
 import xxhash
 
 from dali_torch.batch.deferred import ArrayRows
+from dali_torch.batch.memory import Recycled
 from dali_torch.cache.root import cache_root
 from dali_torch.cache.tables import TableStore
 from dali_torch.environment import positive_number
@@ -218,15 +219,16 @@ _ADVICE = "Repair or remove it, or pass on_error='replace'."
 
 @dataclass(frozen=True)
 class Decoded:
-    """Pictures `ids` of a contiguous `[N, H, W, 3]` array."""
+    """Pictures `ids` of a contiguous `[N, H, W, 3]` array. For rendering alone, pixels may have four bytes."""
 
     data: U8
     ids: I64
     mode: str = "RGB"
+    own_sizes: I64 | None = None  # If pictures fill only the top left of their places.
 
     @property
     def sizes(self) -> I64:
-        return np.tile(self.data.shape[1:3], (len(self.ids), 1))
+        return np.tile(self.data.shape[1:3], (len(self.ids), 1)) if self.own_sizes is None else self.own_sizes
 
     @property
     def layout(self) -> I64:
@@ -246,6 +248,12 @@ def opened(files: Any, mode: str | None) -> Encoded | Decoded:
     if isinstance(files, ArrayRows):
         return Decoded(files.data, files.ids)
     return Encoded(list(map(as_bytes, files)), mode)
+
+
+def decoded_together(files: Any, mode: str, memory: Recycled) -> Decoded | None:
+    """The `files` of a `Pictures` column, ready for rendering, if they are all small PNGs of the usual kinds."""
+    found = None if isinstance(files, ArrayRows) else png.decode_all(files, mode == "L", memory.take)
+    return found and Decoded(found[0], np.arange(len(files)), mode, found[1])
 
 
 def as_bytes(file: Any) -> U8:

@@ -23,7 +23,7 @@ from dali_torch.batch.seeding import Seed, Seeder
 from dali_torch.images import opening
 from dali_torch.images.albumentations import Run
 from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work
-from dali_torch.images.decode import Decoded, Encoded, decoder_settings, opened, packed
+from dali_torch.images.decode import Decoded, Encoded, decoded_together, decoder_settings, opened, packed
 from dali_torch.images.endings import shorten_in_worker
 from dali_torch.images.gpu.decoder import Packer
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
@@ -80,7 +80,8 @@ class Pipeline:
         self._seeder = Seeder(*(step for own in plans if own.unknown for step in own.per_sample))
         self._resident: dict[torch.device, Tensor] = {}
         self._packer = Packer(target)
-        self._work = Work(target, self.keeps_pil, Recycled(), self._packer if self.decodes else None)
+        self._memory = Recycled()
+        self._work = Work(target, self.keeps_pil, self._memory, self._packer if self.decodes else None)
 
     def _host_route(self, own: Plan) -> Route:
         if self.target.output is Output.BATCH:
@@ -120,7 +121,9 @@ class Pipeline:
 
     def run(self, files: Any, draws: Draws, allocate: Allocate) -> dict[int, Any]:
         """The columns, by their tags. Raises `BadRow`, `Mismatch` or `TransformFailed`."""
-        pictures: Pixels = opened(files, self.mode)
+        renders = all(route is Route.RENDER for route in self.routes.values())
+        together = decoded_together(files, self.mode, self._memory) if renders else None
+        pictures: Pixels = together or opened(files, self.mode)
         if Route.DEVICE in self.routes.values():
             return {tag: self._for_device(own, pictures, draws.child(tag), allocate) for tag, own in self.plans.items()}
         columns = {

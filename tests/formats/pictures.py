@@ -69,6 +69,14 @@ def png_file(header, *chunks):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + b"".join(chunks) + chunk(b"IEND")
 
 
+def pngs_together(files, mode="RGB"):
+    """Each file's pixels from one call for all, or None if they are left to be decoded one by one."""
+    if not (found := png.decode_all(files, mode == "L", lambda size: np.empty(size, np.uint8))):
+        return None
+    channels = 0 if mode == "L" else slice(3)
+    return [pixels[:height, :width, channels] for pixels, (height, width) in zip(*found, strict=True)]
+
+
 def quick_png(data, mode="RGB"):
     """The pixels from the quick path, or None if it leaves the file to Pillow."""
     header = png.read_header(array(data))

@@ -8,7 +8,7 @@ import pytest
 
 from dali_torch.errors import BadRow
 from dali_torch.images.decode import Encoded
-from tests.formats.pictures import array, chunk, encode, picture, pillow, png_file, png_parts, quick_png
+from tests.formats.pictures import array, chunk, encode, picture, pillow, png_file, png_parts, pngs_together, quick_png
 
 HEADER, LINES = png_parts(random.Random(0), 5, 7, 2)
 STREAM = zlib.compress(LINES)
@@ -18,12 +18,15 @@ PIXELS = chunk(b"IDAT", STREAM)
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("colour", [0, 2, 4, 6])
 def test_every_filter_gives_pillows_pixels(colour, mode):
-    rng = random.Random(colour)
+    rng, files = random.Random(colour), []
     for _ in range(60):
         header, lines = png_parts(rng, rng.randint(1, 20), rng.randint(1, 20), colour)
         stream, step = zlib.compress(lines), rng.choice([1, 50, 5000])
         data = png_file(header, *(chunk(b"IDAT", stream[at : at + step]) for at in range(0, len(stream), step)))
         assert np.array_equal(quick_png(data, mode), pillow(data, mode))
+        files += [data, array(png_file(HEADER, PIXELS))]
+    for data, pixels in zip(files, pngs_together(files, mode), strict=True):
+        assert np.array_equal(pixels, pillow(data, mode))
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", "LA"])
@@ -66,6 +69,7 @@ ODD = {
 @pytest.mark.parametrize("name", ODD)
 def test_pillow_judges_anything_odd(name):
     assert quick_png(ODD[name]) is None
+    assert pngs_together([png_file(HEADER, PIXELS), ODD[name], png_file(HEADER, PIXELS)]) is None
     try:
         expected = pillow(ODD[name])
     except Exception:

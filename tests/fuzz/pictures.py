@@ -33,6 +33,7 @@ from tests.formats.pictures import (
     pillow,
     png_file,
     png_parts,
+    pngs_together,
     quick_png,
 )
 from tests.fuzz.records import mutate
@@ -83,7 +84,7 @@ def pngs(count, seed):
         b"tEXtinterlace\x001",
         b"cHRM" + bytes(32),
     ]
-    accepted = 0
+    accepted, good = 0, png_file(samples[1][0], chunk(b"IDAT", zlib.compress(samples[1][1])))
     for _ in range(count):
         # One layer is mutated, and those around it get right checksums.
         (header, lines), extra, layer = rng.choice(samples), rng.choice(extras), rng.randrange(8)
@@ -99,6 +100,9 @@ def pngs(count, seed):
         if (pixels := quick_png(data, mode)) is not None:
             assert np.array_equal(pixels, pillow(data, mode)), data
             accepted += 1
+        files = rng.choice([[data], [good, data], [data, good]])
+        for file, pixels in zip(files, pngs_together(files, mode) or (), strict=False):
+            assert np.array_equal(pixels, pillow(file, mode)), data
     return accepted
 
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Palette images with Transparency
 
 IMAGE = picture(150, 200)
 JPEG = encode(IMAGE, quality=95)
+SMALL_PNG = encode(picture(16, 16), "PNG")
 SIDEWAYS = PIL.Image.Exif()
 SIDEWAYS[0x0112] = 6
 KINDS = {
@@ -69,6 +70,22 @@ def test_every_kind_of_picture_in_mode_l(tmp_path):
         assert np.array_equal(image[0], CROPS[0](PIL.Image.fromarray(pillow(data, "L")))), name
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_small_pngs_of_unequal_size_are_decoded_together(tmp_path, mode, monkeypatch):
+    kinds = [(32, 32, "RGB"), (9, 40, "L"), (40, 7, "RGBA"), (20, 21, "LA"), (6, 6, "RGB")]
+    files = [encode(picture(height, width, mode=stored), "PNG") for height, width, stored in kinds]
+    views = [
+        T.Resize((24, 24), T.InterpolationMode.BICUBIC),
+        T.CenterCrop(30),
+        T.Compose([T.Resize((12, 12)), T.Pad(5, padding_mode="reflect"), T.RandomHorizontalFlip(1)]),
+    ]
+    monkeypatch.delattr("dali_torch.images.decode.Encoded.region")
+    columns, _ = one_batch(dataset_of(tmp_path, files, *views, mode=mode))
+    for view, images in zip(views, columns, strict=True):
+        for image, data in zip(images, files, strict=True):
+            assert torch.equal(image, T.PILToTensor()(view(PIL.Image.fromarray(pillow(data, mode)))))
+
+
 def test_exif_rotation_is_off(tmp_path):
     for transform in (None, lambda image: image):
         (images,), _ = one_batch(dataset_of(tmp_path, [KINDS["exif.jpg"], JPEG], transform))
@@ -89,14 +106,15 @@ def test_fine_stripes_scaled_down_match_pillow(tmp_path):
     [
         (JPEG[:-2000], "truncated"),
         (KINDS["png.jpg"][:-2000], "truncated"),
+        (SMALL_PNG[:-40] + bytes(24) + SMALL_PNG[-16:], "cannot be decoded"),
         (b"", "not a picture"),
         (b"<html>", "not a picture.*<html>"),
     ],
-    ids=["jpeg", "png", "empty", "html"],
+    ids=["jpeg", "png", "small png", "empty", "html"],
 )
 def test_a_bad_picture_is_named_even_if_the_crop_misses_the_damage(tmp_path, data, cause):
     with pytest.raises(dt.DataError, match=rf"pictures.tfrecord, record 1: .*{cause}.*on_error"):
-        one_batch(dataset_of(tmp_path, [JPEG, data], T.CenterCrop(8)))
+        one_batch(dataset_of(tmp_path, [SMALL_PNG, data], T.CenterCrop(8)))
 
 
 @pytest.mark.filterwarnings("ignore:.*record 37")
