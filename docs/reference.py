@@ -47,9 +47,11 @@ SECTIONS = {
 }
 HEAD = """# API reference
 
-`python -m docs.reference` makes this page from the docstrings, and the tests run every example. They assume
-`import torch`, `import dali_torch as dt`, and torchvision's `transforms` as `T` and its `v2`. Hugging Face's
-`Trainer` has [its own page](transformers.md).
+This page lists every public class and function, except Hugging Face's `Trainer`, which has
+[its own page](transformers.md). The examples assume `import torch`, `import dali_torch as dt`, torchvision's
+`transforms` as `T`, and its `v2`. `B` is the batch size.
+
+`python -m docs.reference` makes this page from the docstrings, and the tests run every example.
 """
 
 
@@ -72,17 +74,20 @@ def _call(name: str, value: Any) -> str:
     for each in [] if hasattr(value, "__members__") else parameters(value):
         parts += ["*"] * (each.kind is each.KEYWORD_ONLY and "*" not in parts)
         default = getattr(each.default, "__name__", repr(each.default))
-        parts.append(each.name if each.default is each.empty else f"{each.name}={default}")
+        name_alone = "**" * (each.kind is each.VAR_KEYWORD) + each.name
+        parts.append(name_alone if each.default is each.empty else f"{each.name}={default}")
     return textwrap.fill(f"{name}({', '.join(parts)})", 112, subsequent_indent="    ")
 
 
 def _text(value: Any) -> str:
     text, _, example = inspect.cleandoc(value.__doc__).partition("\nExample:\n")
+    text, _, raises = text.partition("\nRaises:\n")
     text, _, arguments = text.partition("\nArgs:\n")
     entries = [" ".join(entry.split()).partition(": ") for entry in re.split(r"\n {4}(?=\S)", arguments) if entry]
     listed = "\n".join(f"- `{names.replace(', ', '`, `')}`: {meaning}" for names, _, meaning in entries)
     example = example and f"```pycon\n{textwrap.dedent(example).strip()}\n```"
-    return "\n\n".join(filter(None, [text.strip(), listed, example]))
+    raises = raises and "Raises `{}`: {}".format(*" ".join(raises.split()).split(": ", 1))
+    return "\n\n".join(filter(None, [text.strip(), listed, raises, example]))
 
 
 def _entry(name: str, value: Any) -> Iterator[str]:
