@@ -87,6 +87,17 @@ def test_a_range_is_one_request_on_a_kept_connection(file, proxy):
     assert (proxy.count(), proxy.bytes(), proxy.connections) == (2, 100_100, connections)
 
 
+def test_an_object_is_signed_once_for_its_ranges_until_that_is_refused_or_old(file, proxy, monkeypatch):
+    signings = []
+    s3_client.current().api.meta.events.register("before-sign.s3", lambda **_: signings.append(1))
+    assert [file.read(at, 10) for at in (0, 50, 7)] == [DATA[at : at + 10] for at in (0, 50, 7)]
+    assert len(signings) == 1
+    monkeypatch.setattr(s3_client, "_SIGNED_SECONDS", 0)
+    proxy.inject("denied")
+    assert file.read(3, 10) == file.read(3, 10) == DATA[3:13]
+    assert (len(signings), proxy.count()) == (3, 6)
+
+
 @pytest.mark.parametrize("fault", [*TRANSIENT_FAULTS, "trickle"])
 def test_transient_faults(file, proxy, monkeypatch, fault):
     if fault in ("stall", "trickle"):

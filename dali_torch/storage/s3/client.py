@@ -1,7 +1,9 @@
 """This process's boto3 client. Importing boto3 is slow, so this module is imported on the first request."""
 
+import copy
 import os
 import threading
+import time
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +16,8 @@ from dali_torch.environment import switch
 from dali_torch.storage.requests import CONNECTIONS, stall_seconds
 
 _VARIABLES = ("AWS_", "DALI_TORCH_S3_")  # How the names of those that a client depends on begin.
+_SIGNED_SECONDS = 240  # How long a signature is used. S3 takes one for 15 minutes, and some stores for 5.
+_MOST_SIGNED = 4096
 
 
 class Client:
@@ -40,14 +44,54 @@ class Client:
         except (ValueError, OSError):
             raise InvalidConfigError(error_msg="the endpoint is not valid") from None
         self.endpoint = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        self.api.meta.events.register("after-call.s3.GetObject", _add_stream)
+        self._signed: dict[tuple[str, str, str], tuple[Any, float]] = {}  # requests, and until when they serve
+        self.api.meta.events.register("before-sign.s3.GetObject", _hide_range)
+        self.api.meta.events.register_last("request-created.s3", _restore_range)
+        self.api.meta.events.register("after-call.s3.GetObject", _add_exchange)
         if switch("DALI_TORCH_S3_REQUESTER_PAYS"):
             self.api.meta.events.register("before-parameter-build.s3", _agree_to_pay)
 
+    def get(self, bucket: str, key: str, etag: str, span: str) -> Any:
+        """urllib3's reply to a GET of the range `span`. Unlike boto3's, another thread can interrupt it.
 
-def _add_stream(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
-    """urllib3's response, unlike boto3's `Body`, gives bytes as they arrive, and another thread can interrupt it."""
-    parsed["Stream"] = http_response.raw
+        boto3 spends two thirds of a request's CPU time on building, signing and parsing. So an object's request is
+        signed without its range, and sent again for other ranges. Any refusal is left to boto3 to follow or explain.
+        """
+        name = bucket, key, etag
+        signed, until = self._signed.get(name, (None, 0))
+        if time.monotonic() < until:
+            request = copy.copy(signed)
+            request.headers = {**signed.headers, "Range": span}
+            reply = self.api._endpoint.http_session.send(request).raw
+            if reply.status in (200, 206):
+                return reply
+            reply.close()
+            reply.release_conn()
+        self._signed.pop(name, None)
+        until, condition = time.monotonic() + _SIGNED_SECONDS, {"IfMatch": f'"{etag}"'} if etag else {}
+        request, reply = self.api.get_object(Bucket=bucket, Key=key, Range=span, **condition)["Exchange"]
+        if len(self._signed) >= _MOST_SIGNED:
+            self._signed.clear()
+        signed = request.prepare()
+        signed.headers = dict(signed.headers)
+        self._signed[name] = signed, until
+        return reply
+
+
+def _hide_range(request: Any, **_: Any) -> None:
+    if "Range" in request.headers:
+        request.context["range"] = request.headers["Range"]
+        del request.headers["Range"]
+
+
+def _restore_range(request: Any, **_: Any) -> None:
+    if "range" in request.context:
+        request.headers["Range"] = request.context.pop("range")
+        request.context["signed"] = request
+
+
+def _add_exchange(http_response: Any, parsed: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    parsed["Exchange"] = context.pop("signed", None), http_response.raw
 
 
 def _agree_to_pay(params: dict[str, Any], model: Any, **_: Any) -> None:

@@ -105,13 +105,12 @@ def _page(reply: dict[str, Any], prefix: str) -> Page:
 
 
 def _read_once(uri: str, size: int, version: str, offset: int, view: memoryview, client: Client) -> None:
-    (bucket, key), condition = _split(uri), {"IfMatch": f'"{version}"'} if version else {}
-    reply = client.api.get_object(Bucket=bucket, Key=key, Range=f"bytes={offset}-{offset + len(view) - 1}", **condition)
-    with closing(reply["Stream"]) as stream, current_stop().interrupting(stream.shutdown):
+    reply = client.get(*_split(uri), version, f"bytes={offset}-{offset + len(view) - 1}")
+    with closing(reply) as stream, current_stop().interrupting(stream.shutdown):
         # With no Content-Range, the server has ignored our range and is sending the whole object.
-        span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.get("ContentRange", ""))
-        start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.get("ContentLength") or size)
-        if total != size or (version and plain_etag(reply.get("ETag") or version) != version):
+        span = re.match(r"bytes (\d+)-\d+/(\d+)?", reply.headers.get("Content-Range", ""))
+        start, total = (int(span[1]), int(span[2] or size)) if span else (0, reply.length_remaining or size)
+        if total != size or (version and plain_etag(reply.headers.get("ETag") or version) != version):
             raise changed(uri)  # the server has ignored If-Match
         if start > offset:
             raise ConnectionError("another range was sent")
