@@ -120,12 +120,16 @@ def mixing(smoke: bool) -> script.Table:
             for step in range(2 if smoke else schedule.steps - 2)
         ]
         mean = np.mean(counts)
-        rows.append([str(world_size), f"{mean:.0f}", str(min(counts)), f"{uniform:.0f}", f"{mean / uniform:.0%}"])
-    return ["Ranks", f"Classes in a batch of {BATCH}", "Fewest", "Uniform shuffle", "Share of uniform"], rows
+        schedule = dataset.schedule(0, world_size)
+        gets = plan_windows(dataset, schedule, schedule.deal.share) / (schedule.deal.share * dataset.remote_bytes / 1e6)
+        shares = f"{mean / uniform:.0%}", f"{gets:.2f}"
+        rows.append([str(world_size), f"{mean:.0f}", str(min(counts)), f"{uniform:.0f}", *shares])
+    header = ["Ranks", f"Classes in a batch of {BATCH}", "Fewest", "Uniform shuffle", "Share of uniform"]
+    return [*header, "GETs a MB"], rows
 
 
 def plan_windows(dataset: Simulated, schedule: RankSchedule, count: int) -> int:
-    """Plans the fetches of a rank's first `count` samples, and gives their number."""
+    """Plans the fetches of a rank's `count` samples, and gives their number."""
     fetches = 0
 
     def submit(_: Any) -> Future[None]:
@@ -134,8 +138,9 @@ def plan_windows(dataset: Simulated, schedule: RankSchedule, count: int) -> int:
         done.set_result(None)
         return done
 
-    ahead, step = ReadAhead(dataset, schedule.window, 0, count, budget(), submit), schedule.epoch.lanes.window
-    for first in range(0, count, step):
+    ahead = ReadAhead(dataset, budget(), submit)
+    ahead.start(schedule, 0)
+    for first in range(0, count, schedule.epoch.lanes.window):
         ahead.release(first)
         ahead.claim(first, min(first + BATCH, count))
     return fetches

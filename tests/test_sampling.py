@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dali_torch.order.draws import Draws, hash_of
-from dali_torch.order.sampling import LAST_BATCH, Deal, Epoch, Lanes, interleave, permute
+from dali_torch.order.sampling import LAST_BATCH, Deal, Epoch, Lanes, Repeat, interleave, permute, take_turns
 
 
 def test_the_hash_is_splitmix64():
@@ -20,6 +20,8 @@ def test_golden_orders():
     local, remote, positions = Epoch(7, 2, True), Epoch(7, 2, True, Lanes(2, 4)), np.arange(12)
     assert local.stream(positions, 12, 1).tolist() == [3, 9, 1, 0, 8, 5, 7, 10, 2, 6, 4, 11]
     assert remote.stream(remote.places(positions, 12), 12, 3).tolist() == [11, 4, 6, 0, 10, 3, 9, 5, 7, 1, 8, 2]
+    in_turns = Epoch(7, 2, True, Lanes(2, 210, block=3))
+    assert ids_of(in_turns, 1000)[::100].tolist() == [41, 520, 710, 57, 70, 410, 285, 313, 861, 322]
     assert local.draws(np.arange(2)).keys.tolist() == [4724392793024540598, 13989116441629670299]
 
 
@@ -27,6 +29,42 @@ def test_every_order_is_a_permutation():
     for size, lanes, window, block in product((1, 2, 7, 64, 65, 200), (1, 3, 8), (1, 5, 500), (1, 4, 300)):
         epoch = Epoch(size, window, True, Lanes(lanes, window))
         assert sorted(epoch.stream(epoch.places(np.arange(size), size), size, block)) == list(range(size))
+
+
+def ids_of(epoch, size):
+    own = epoch.resolve(np.arange(size), size)[0]
+    return epoch.stream(epoch.places(own, size), size, epoch.lanes.block)
+
+
+def test_turns_are_a_permutation_that_visits_each_part_once_a_round():
+    for size, parts in product((7, 8, 64, 100, 1001), (1, 2, 7)):
+        taken = take_turns(np.arange(size), size, parts, hash_of(size))
+        assert sorted(taken) == list(range(size))
+        owners = np.searchsorted(np.arange(parts) * size // parts, taken, "right")[: size // parts * parts]
+        assert all(len(set(owners[at : at + parts])) == parts for at in range(len(owners) - parts))
+
+
+@pytest.mark.parametrize("size", [500, 1001, 5004])
+@pytest.mark.parametrize(("lanes", "passes"), [(1, 0), (3, 0), (3, 2)])
+def test_an_order_whose_blocks_take_turns_is_a_permutation(size, lanes, passes):
+    epoch = Epoch(size, 0, True, Lanes(lanes, 350, block=5), (Repeat(0, (passes,) * lanes, (0,) * lanes),))
+    assert sorted(ids_of(epoch, size)) == list(range(size))
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_batch_of_sorted_remote_data_comes_from_all_over_it(passes):
+    size, block, turns = 200_003, 10, 100
+    epoch = Epoch(1, 0, True, Lanes(2, block * turns, block=block), (Repeat(0, (passes,) * 2, (0, 0)),))
+    batches = ids_of(epoch, size)[1::2][:100_000].reshape(-1, turns)
+    # A uniform shuffle would reach 63 of the 100 classes.
+    assert np.mean([len(set(batch * turns // size)) for batch in batches]) > 97
+
+
+def test_turns_favour_no_place_and_no_pair():
+    orders = np.array([ids_of(Epoch(seed, 0, True, Lanes(1, 256, block=4)), 1024) for seed in range(400)])
+    places = orders.argsort(1)
+    assert np.abs(places.mean(0) - 511.5).max() < 4.5 * 296 / 20  # In deviations of a mean of 400 uniform places.
+    assert Counter(orders[np.arange(400), (places[:, 0] + 1) % 1024].tolist()).most_common(1)[0][1] < 7
 
 
 def test_small_permutations_are_equally_likely():

@@ -165,8 +165,10 @@ class Engine:
         self._assembler = _Assembler(maker, self.slabs, transfer, options.collate is not None)
         self._loads: deque[_Load] = deque()
         self._next: tuple[Schedule, int] | None = None
-        self._ahead: ReadAhead | None = None
+        self._following: Schedule | None = None  # The latest forecast.
+        self._foreseen = False  # Whether the present schedule is the one that had been forecast.
         self._start(staging, setup)
+        self._ahead = ReadAhead(maker.reader, options.memory, self._fetch.submit) if staging else None
 
     def _start(self, staging: SharedMemory | None, setup: WorkerSetup | None) -> None:
         context, workers, fetchers = self._options.start_method(), None, None
@@ -196,8 +198,10 @@ class Engine:
         expected = (self._loads[0].schedule, self._loads[0].step) if self._loads else self._next
         if expected != (schedule, step):
             self._restart(schedule, step)
+        self._following = following
         if self._ahead:
-            self._ahead.release(schedule.bound(step))
+            # Remote bytes cost money, so none are fetched on a forecast unless the last one has come true.
+            self._ahead.release(schedule.bound(step), following if self._foreseen else None)
         while len(self._loads) <= self._depth and self._submit(following):
             pass
         load = self._loads.popleft()
@@ -219,16 +223,15 @@ class Engine:
             wait([load.assembled] if load.assembled else [])
             for slab in load.unlent:
                 self.slabs.give_back(slab)
-        self._next = schedule, step
-        if self._runner.staging:
-            ends = schedule.bound(step), schedule.bound(schedule.steps)
-            self._ahead = ReadAhead(self.maker.reader, schedule.window, *ends, self._options.memory, self._fetch.submit)
+        self._next, self._foreseen = (schedule, step), schedule == self._following
+        if self._ahead:
+            self._ahead.start(schedule, schedule.bound(step))
 
     def _submit(self, following: Schedule | None) -> bool:
         assert self._next
         schedule, step = self._next
         if step >= schedule.steps:
-            # Remote bytes cost money, so none are fetched for an epoch that nobody has asked for.
+            # Read-ahead serves one schedule at a time, and only fetches for the next.
             if following is None or following == schedule or not following.steps or self._ahead:
                 return False
             schedule, step = following, 0

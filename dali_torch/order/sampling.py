@@ -13,27 +13,44 @@ from functools import cached_property
 
 import numpy as np
 
-from dali_torch.native.jit import I64, U64, kernel
+from dali_torch.native.jit import I64, U64, inline, kernel
 from dali_torch.order.draws import Draws, hash_of, mix
 
 LAST_BATCH = ("split", "drop", "pad", "uneven")
 MAX_SAMPLES = 3_000_000_000  # So that the product of two counts fits in 63 bits.
+FEWEST_TURNS = 64  # Blocks in a window. With fewer, a plain shuffle gives most batches a sample of each.
+
+
+@inline
+def _permuted(index: int, size: int, key: np.uint64) -> np.uint64:
+    """A Feistel network on a square that holds `size`, repeated until it gives a number below that."""
+    side = np.uint64(max(int(math.sqrt(size - 1)) + 1, 8))  # Six rounds mix a smaller square unevenly.
+    value = np.uint64(index)
+    while True:
+        left, right = value // side, value % side
+        for turn in range(6):
+            left += (mix(key, right * np.uint64(8) + np.uint64(turn)) >> np.uint64(32)) * side >> np.uint64(32)
+            left, right = right, min(left, left - side)
+        value = left * side + right
+        if np.int64(value) < size:
+            return value
 
 
 @kernel
-def _feistel(indexes: I64, size: int, side: np.uint64, key: np.uint64) -> I64:
+def _feistel(indexes: I64, size: int, key: np.uint64) -> I64:
     out = np.empty_like(indexes)
     for row in range(len(indexes)):
-        value = np.uint64(indexes[row])
-        while True:
-            left, right = value // side, value % side
-            for turn in range(6):
-                left += (mix(key, right * np.uint64(8) + np.uint64(turn)) >> np.uint64(32)) * side >> np.uint64(32)
-                left, right = right, min(left, left - side)
-            value = left * side + right
-            if np.int64(value) < size:
-                break
-        out[row] = value
+        out[row] = _permuted(indexes[row], size, key)
+    return out
+
+
+@kernel
+def _members(numbers: I64, firsts: I64, ends: I64, key: np.uint64) -> I64:
+    """For each row, item `numbers[row]` of a random order of `range(firsts[row], ends[row])`."""
+    out = np.empty_like(numbers)
+    for row in range(len(numbers)):
+        own = mix(key, np.uint64(firsts[row]))
+        out[row] = firsts[row] + np.int64(_permuted(numbers[row], ends[row] - firsts[row], own))
     return out
 
 
@@ -45,30 +62,40 @@ def permute(indexes: I64, size: int, key: int | None) -> I64:
     """
     if key is None or size < 2:
         return indexes
-    side = max(math.isqrt(size - 1) + 1, 8)  # Six rounds mix a smaller square unevenly.
-    return _feistel(indexes, size, np.uint64(side), np.uint64(key))
+    return _feistel(indexes, size, np.uint64(key))
 
 
-def permute_blocks(indexes: I64, size: int, block: int, key: int | None) -> I64:
-    """`permute` for runs of `block` indexes, each of which stays together."""
+def take_turns(indexes: I64, size: int, parts: int, key: int) -> I64:
+    """`permute`, such that any `parts` neighbouring indexes go to as many different parts of `range(size)`.
+
+    The parts are consecutive and equal, give or take one. They take turns in one random order, round after round, and
+    each gives a random one of its numbers.
+
+    >>> (take_turns(np.arange(9), 9, 3, key=1) // 3).tolist()
+    [1, 0, 2, 1, 0, 2, 1, 0, 2]
+    """
+    rounds, turns = np.divmod(indexes, parts)
+    whole_rounds, longer = divmod(size, parts)
+    chosen = permute(turns, parts, key)
+    if (last := rounds == whole_rounds).any():  # Only the longer parts have a number left for this round.
+        chosen[last] = ((permute(turns[last], longer, key) + 1) * parts - 1) // longer
+    return _members(rounds, chosen * size // parts, (chosen + 1) * size // parts, np.uint64(hash_of(key, parts)))
+
+
+def _short_block(size: int, block: int, key: int) -> tuple[int, int]:
+    """Where `permute_blocks` puts the indexes that are left over after the whole blocks, and how many they are."""
+    return hash_of(key) % (size // block + 1) * block, size % block
+
+
+def permute_blocks(indexes: I64, size: int, block: int, key: int | None, parts: int = 0) -> I64:
+    """`permute` for runs of `block` indexes, each of which stays together. With `parts`, it is `take_turns`."""
     if key is None or block == 1:
         return permute(indexes, size, key)
-    whole, rest = divmod(size, block)
-    rest_at = hash_of(key) % (whole + 1) * block
+    whole, (rest_at, rest) = size // block, _short_block(size, block, key)
     in_rest = (rest_at <= indexes) & (indexes < rest_at + rest)
     blocks, within = np.divmod(np.where(in_rest, 0, indexes - rest * (indexes >= rest_at)), block)
-    return np.where(in_rest, whole * block + indexes - rest_at, permute(blocks, whole, key) * block + within)
-
-
-def permute_windows(indexes: I64, size: int, window: int, key: int) -> I64:
-    """`permute` inside each run of `window` indexes, and among the whole runs. A shorter last run stays last."""
-    runs, within = np.divmod(indexes, window)
-    for run in np.unique(runs).tolist():
-        rows = runs == run
-        within[rows] = permute(within[rows], min(window, size - run * window), hash_of(key, run))
-    whole = runs < size // window
-    runs[whole] = permute(runs[whole], size // window, key)
-    return runs * window + within
+    blocks = take_turns(blocks, whole, parts, key) if 0 < parts < whole else permute(blocks, whole, key)
+    return np.where(in_rest, whole * block + indexes - rest_at, blocks * block + within)
 
 
 @dataclass(frozen=True)
@@ -78,26 +105,55 @@ class Lanes:
     The stream of samples is cut into `count` consecutive lanes, and each lane is shuffled inside windows of `window`
     samples. Positions visit the lanes in turn, so with one lane a rank, each rank reads a stretch of its own. The
     stream keeps `run` of a dataset's blocks together.
+
+    A window has far fewer blocks than samples, so a plain shuffle would put several samples of one block in a batch.
+    If `block`, the samples in a block, is above 1, a window therefore takes its blocks from all parts of the data, one
+    from each, and those give a sample each in turn.
     """
 
     count: int
     window: int
     run: int = 1
+    block: int = 1
 
-    def places(self, positions: I64, size: int, key: int | None) -> I64:
-        """The places in the stream of some positions."""
+    @property
+    def turns(self) -> int:
+        """The blocks that take turns in a window, or 0 if it is shuffled plainly."""
+        return self.window // self.block if self.block > 1 else 0
+
+    def places(self, positions: I64, size: int, key: int | None, stream_key: int) -> I64:
+        """The places in the stream of some positions. `stream_key` is the one that permutes the stream's blocks."""
         step, lane = np.divmod(positions, self.count)
         length, longer = divmod(size, self.count)
         places = lane * length + np.minimum(lane, longer) + step
         if key is None:
             return places
         within = step % self.window
-        starts = places - within
+        starts, (short_at, short) = places - within, _short_block(size, self.block, stream_key)
         for start, row in zip(*np.unique(starts, return_index=True), strict=True):
-            rows = starts == start
-            span = min(self.window, length + (lane[row] < longer) - (step[row] - within[row]))
-            places[rows] = start + permute(within[rows], int(span), hash_of(key, int(start)))
+            rows, own = starts == start, hash_of(key, int(start))
+            span = int(min(self.window, length + (lane[row] < longer) - (step[row] - within[row])))
+            if self.turns and span >= FEWEST_TURNS * self.block:
+                # A window may begin inside a block. That shares its turn with the one that the window's end cuts.
+                begun = (start - short * (start > short_at)) % self.block
+                places[rows] = start + (take_turns(within[rows], span, span // self.block, own) - begun) % span
+            else:
+                places[rows] = start + permute(within[rows], span, own)
         return places
+
+    def reorder(self, steps: I64, length: int, key: int) -> I64:
+        """`permute` for a lane's steps, inside each window and among the whole ones. Blocks keep taking turns."""
+        windows, within = np.divmod(steps, self.window)
+        for window in np.unique(windows).tolist():
+            rows, span, own = windows == window, min(self.window, length - window * self.window), hash_of(key, window)
+            if self.turns and span == self.window:
+                turns, rounds = np.divmod(take_turns(within[rows], span, self.turns, own), self.block)
+                within[rows] = rounds * self.turns + turns
+            else:
+                within[rows] = permute(within[rows], span, own)
+        whole = windows < length // self.window
+        windows[whole] = permute(windows[whole], length // self.window, key)
+        return windows * self.window + within
 
 
 @dataclass(frozen=True)
@@ -159,7 +215,7 @@ class Epoch:
                 share = range(repeat.start + rank, size, world_size)
                 key = hash_of(self._keys[3], share.start, count)
                 if self.lanes:  # Samples that are fetched together stay together.
-                    moved = permute_windows(numbers[rows], len(share), self.lanes.window, key)
+                    moved = self.lanes.reorder(numbers[rows], len(share), key)
                 else:
                     moved = permute(numbers[rows], len(share), key)
                 positions[rows] = share.start + world_size * moved
@@ -167,12 +223,13 @@ class Epoch:
 
     def places(self, positions: I64, size: int) -> I64:
         """Where some positions are in a dataset's stream: anywhere, or with lanes inside their windows."""
-        return (self.lanes.places if self.lanes else permute)(positions, size, self._keys[1] if self.shuffle else None)
+        key = self._keys[1] if self.shuffle else None
+        return self.lanes.places(positions, size, key, self._keys[0]) if self.lanes else permute(positions, size, key)
 
     def stream(self, places: I64, size: int, block: int) -> I64:
         """The ids at some places of a stream in which, with lanes, blocks of `block` ids stay together."""
-        block = block * self.lanes.run if self.lanes else 1
-        return permute_blocks(places, size, block, self._keys[0] if self.shuffle else None)
+        block, parts = (block * self.lanes.run, self.lanes.turns) if self.lanes else (1, 0)
+        return permute_blocks(places, size, block, self._keys[0] if self.shuffle else None, parts)
 
     def draws(self, positions: I64) -> Draws:
         return Draws.at(self._keys[2], positions)

@@ -1,4 +1,4 @@
-"""A place in a run, and its stored form. docs/ordering.md describes the format."""
+"""A place in a run, and its stored form. docs/architecture.md describes the format."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from dali_torch.errors import DataError
 from dali_torch.order.sampling import Epoch, Lanes, Repeat
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ class State:
             "seeds": _packed(self.seeds),
             "chosen": self.chosen and list(self.chosen),
         }
+        if order.lanes and order.lanes.block > 1:
+            return {**saved, "version": 4, "lanes": list(astuple(order.lanes)), "passes": passes}
         if order.lanes and order.lanes.run > 1:
-            return {**saved, "version": 3, "lanes": list(astuple(order.lanes)), "passes": passes}
+            return {**saved, "version": 3, "lanes": list(astuple(order.lanes)[:3]), "passes": passes}
         return saved if passes == _implied(saved) else {**saved, "version": 2, "passes": passes}
 
     @staticmethod
@@ -99,7 +101,7 @@ def _parsed(saved: Mapping[str, Any]) -> State:
         if not (0 <= repeat.start <= position and len(repeat.counts) == len(repeat.salts) == ranks > 0):
             raise ValueError("its ranks do not add up")
     overrun = position > int(saved["size"]) and not saved.get("sampler_ranks")  # Samplers may repeat.
-    if position < 0 or overrun or (lanes and min(astuple(lanes)) < 1):
+    if position < 0 or overrun or (lanes and (min(astuple(lanes)) < 1 or lanes.window % lanes.block)):
         raise ValueError("a count is out of range")
     order = Epoch(int(saved["seed"]), int(passes["split"]), bool(saved["shuffle"]), lanes, tuple(repeats))
     chosen = passes["chosen"] and (int(passes["chosen"][0]), bool(passes["chosen"][1]))

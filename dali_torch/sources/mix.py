@@ -30,6 +30,8 @@ class MixReader(Reader):
         self.size, self.grain = int(self._bases[-1]), min(reader.grain for reader in readers)
         self.remote_bytes = self._mean(reader.remote_bytes for reader in readers)
         self.run = max(reader.run for reader in readers)
+        if len(self) and all(reader.turn_block > 1 for reader in readers):
+            self.turn_block = round(1 / self._mean(1 / reader.turn_block for reader in readers))
         if any(reader.inflation for reader in readers):
             totals, *means = zip(*(each.inflation or (0, 0, each.remote_bytes) for each in readers), strict=True)
             self.inflation = Inflation(sum(totals), *map(self._mean, means))

@@ -15,10 +15,11 @@ from dali_torch.cache.inflated import fits, worthwhile_run
 from dali_torch.errors import DataError
 from dali_torch.native.jit import I64
 from dali_torch.native.shared import SharedMemory
-from dali_torch.order.sampling import Epoch, Lanes
+from dali_torch.order.sampling import FEWEST_TURNS, Epoch, Lanes
 from dali_torch.storage.readahead import BLOCK_BYTES, ByteRange, window_records
 
 _FEWEST_RUNS = 16  # In a window.
+_SHARE_WITH_TURNS = 2 / 5  # Of the budget. The sizes of many blocks even out, so such a window needs less to spare.
 
 
 class Inflation(NamedTuple):
@@ -59,6 +60,7 @@ class Reader:
     grain = 1 << 14  # The samples that make a call of `read` worth its fixed cost.
     block = 1  # Consecutive ids that are worth fetching together.
     run = 1  # Blocks that an epoch with lanes keeps together. Unlike `block` it is saved in states, so it may change.
+    turn_block = 1  # The mean `block` of its stream, if a window's blocks may take turns. See `Lanes.block`.
     remote_bytes = 0.0  # The mean, over an epoch's samples, of the bytes that must be fetched or streamed.
     inflation: Inflation | None = None
     users_code = False  # Whether it runs the user's code, or holds objects that the user can change unseen.
@@ -104,7 +106,12 @@ class Reader:
         if total and (not fits(total) or (world_size == 1 and self.remote_bytes > size)):
             size += inflated
             run = max(min(worthwhile_run(total), memory // 2 // _FEWEST_RUNS) // BLOCK_BYTES, run)
-        return Lanes(world_size, window_records(size, memory), run) if size else None
+        if not size:
+            return None
+        turns = window_records(size, memory, _SHARE_WITH_TURNS) // (block := self.turn_block)
+        if shuffle and run == 1 and block > 1 and min(turns, len(self) // world_size // block) >= FEWEST_TURNS:
+            return Lanes(world_size, turns * block, block=block)
+        return Lanes(world_size, window_records(size, memory), run)
 
     def order(self, epoch: Epoch, positions: I64, counts: I64 | None) -> I64:
         return self.stream(epoch, epoch.places(positions, len(self)) if epoch.lanes else positions, counts)

@@ -110,10 +110,9 @@ class Records:
         return sizes * self._remote[shards]
 
     def ranges(self, ids: I64) -> list[ByteRange]:
-        """The requests that fetch the remote records among sorted, distinct `ids`. No request crosses a block's end,
-        unless it is for a compressed file.
+        """The requests that fetch the remote records among sorted, distinct `ids`.
 
-        With a cache each is for a whole block, since those are the same in every epoch.
+        With a cache each is for one whole block, since those are the same in every epoch.
         """
         shards, block_starts, block_ends, offsets, sizes = _runs(
             ids, self.firsts, self.bounds, self._remote, self.block
@@ -122,6 +121,10 @@ class Records:
         streamed, gaps = self._streamed[shards], offsets[1:] - ends[:-1]
         apart = np.diff(block_starts) != 0
         if self._cache is None:
+            # Whole blocks that are neighbours share a request, as long as that leaves one for each thread.
+            whole = (offsets == block_starts) & (ends == block_ends)
+            stretches = offsets // int(np.clip(sizes.sum() // FETCH_THREADS, 1, _LONGEST_BLOCK))
+            apart &= ~(whole[1:] & whole[:-1] & (gaps == 0) & (np.diff(stretches) == 0))
             apart |= gaps > _LONGEST_GAP
             block_starts, block_ends = offsets, ends
         apart = np.where(streamed[1:], (gaps > POINT_SPACING) | (np.diff(offsets // _LONGEST_STREAMED) != 0), apart)

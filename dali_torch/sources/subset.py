@@ -15,8 +15,9 @@ from dali_torch.sources.reader import Reader
 
 # What concerns ids, and not indexes, is as for the whole.
 _DELEGATED = (
-    *("size", "replaces", "grain", "block", "run", "remote_bytes", "inflation", "users_code", "takes_gil", "pinned"),
-    *("read", "outlines", "locate", "column_names", "warm", "remote_sizes", "ranges"),
+    *("size", "replaces", "grain", "block", "run", "turn_block", "remote_bytes", "inflation"),
+    *("users_code", "takes_gil", "pinned", "read", "outlines", "locate", "column_names", "warm"),
+    *("remote_sizes", "ranges"),
 )
 
 

@@ -1,7 +1,8 @@
 """Fetching remote records before they are needed, in long ranges and bounded memory.
 
 A rank's samples are known in order. They are cut into spans, and the records of a span are sorted, joined into ranges
-and fetched into one half of a shared buffer while the other half is being read.
+and fetched into one half of a shared buffer while the other half is being read. During a pass's last span,
+that other half can take the first span of the next pass.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ import numpy as np
 from dali_torch.environment import positive_number
 from dali_torch.native.jit import I32, I64, U8, Mask, copy_bytes, kernel
 from dali_torch.native.shared import SharedMemory
+from dali_torch.order.schedule import Schedule
 from dali_torch.storage.files import File
 
 BLOCK_BYTES = 2 << 20
 FETCH_THREADS = 32
 _ROW_BITS = 21
 _MAX_WINDOW = 1 << _ROW_BITS  # Records. It bounds the bookkeeping for very small ones.
+_SHORT_ENDING = 1 / 6  # Of a window. So many more samples still fit its half of the buffer.
 
 
 def budget() -> int:
@@ -30,9 +33,9 @@ def budget() -> int:
     return int(positive_number("DALI_TORCH_READ_AHEAD_MB", 1024) * 2**20)
 
 
-def window_records(bytes_per_record: float, memory: int) -> int:
-    """A shuffle window that fits half of `memory`, with a quarter to spare for records above the mean."""
-    return int(min(max(memory * 3 / 8 / max(bytes_per_record, 1), 1), _MAX_WINDOW))
+def window_records(bytes_per_record: float, memory: int, share: float = 3 / 8) -> int:
+    """A shuffle window that takes a `share` of `memory`. The rest of a half is for records above the mean."""
+    return int(min(max(memory * share / max(bytes_per_record, 1), 1), _MAX_WINDOW))
 
 
 @kernel
@@ -97,7 +100,7 @@ class Fetcher:
 
 @dataclass(frozen=True)
 class _Span:
-    """Samples [first, last) of the stream, whose records share one half of the buffer."""
+    """Samples [first, last) of a schedule, whose records share one half of the buffer."""
 
     first: int
     last: int
@@ -105,25 +108,39 @@ class _Span:
     needs: I32  # For each sample, the fetch that brings it, or -1.
     fetches: list[Future[None]]
 
+    @property
+    def failed(self) -> bool:
+        return any(fetch.done() and (fetch.cancelled() or fetch.exception()) for fetch in self.fetches)
+
+
+def _end(fetches: list[Future[None]]) -> None:
+    """A fetch that is under way must not write into the next span's memory, so it is waited for."""
+    wait([fetch for fetch in fetches if not fetch.cancel()])
+
 
 class ReadAhead:
-    """Fetches samples [first, last) of a rank's stream into a buffer of `memory` bytes, ahead of their reader.
+    """Fetches a schedule's samples into a buffer of `memory` bytes, ahead of their reader.
 
-    `window(start)` gives the ids from `start` to the end of their shuffle window. `submit` runs a `Fetcher`'s task.
+    `submit` runs a `Fetcher`'s task.
     """
 
-    def __init__(
-        self,
-        source: Remote,
-        window: Callable[[int], I64],
-        first: int,
-        last: int,
-        memory: int,
-        submit: Callable[[tuple[ByteRange, int]], Future[None]],
-    ) -> None:
-        self._source, self._window, self._submit = source, window, submit
-        self._next, self._last, self._half, self._next_half = first, last, memory // 2, 0
+    def __init__(self, source: Remote, memory: int, submit: Callable[[tuple[ByteRange, int]], Future[None]]) -> None:
+        self._source, self._submit, self._half = source, submit, memory // 2
         self._spans: deque[_Span] = deque()
+        self._early: tuple[Schedule, _Span] | None = None  # The first span of the pass that is likely to follow.
+        self._base = 0  # Of the half that the next span takes.
+
+    def start(self, schedule: Schedule, first: int) -> None:
+        """Turn to a schedule's samples from `first` on. Nothing that was claimed before may still be read."""
+        early, self._early = self._early, None
+        self.cancel()
+        self._schedule, self._next, self._last = schedule, first, schedule.bound(schedule.steps)
+        if early and (early[0], 0) == (schedule, first) and not early[1].failed:
+            self._spans.append(early[1])
+            self._next = early[1].last
+        else:
+            _end(early[1].fetches if early else [])
+            self._base = 0
         self.release(first)
 
     def covers(self, last: int) -> bool:
@@ -142,25 +159,30 @@ class ReadAhead:
                 futures += [span.fetches[need] for need in np.flatnonzero(needed[:-1]).tolist()]
         return places, futures
 
-    def release(self, done: int) -> None:
-        """The samples before `done` have been read, so their memory may be used again."""
+    def release(self, done: int, following: Schedule | None = None) -> None:
+        """The samples before `done` have been read, so their memory may be used again, at last for `following`."""
         while self._spans and self._spans[0].last <= done:
-            self._drop()
+            _end(self._spans.popleft().fetches)
         self._next = max(self._next, done)
         while len(self._spans) < 2 and self._next < self._last:
-            self._spans.append(self._stage(self._next, self._next_half * self._half))
-            self._next, self._next_half = self._spans[-1].last, 1 - self._next_half
+            self._spans.append(self._stage(self._schedule, self._next))
+            self._next = self._spans[-1].last
+        if following and following.steps and len(self._spans) < 2 and not self._early:
+            self._early = following, self._stage(following, 0)
 
     def cancel(self) -> None:
-        while self._spans:
-            self._drop()
+        """The fetches for the present schedule."""
+        _end([fetch for span in self._spans for fetch in span.fetches])
+        self._spans.clear()
 
-    def _drop(self) -> None:
-        # A fetch that is under way must not write into the next span's memory.
-        wait([fetch for fetch in self._spans.popleft().fetches if not fetch.cancel()])
-
-    def _stage(self, first: int, base: int) -> _Span:
-        ids = self._window(first)[: min(self._last - first, _MAX_WINDOW)]
+    def _stage(self, schedule: Schedule, first: int) -> _Span:
+        base, self._base = self._base, self._half - self._base
+        left = schedule.bound(schedule.steps) - first
+        ids = schedule.window(first)
+        if len(ids) < left <= min(len(ids) * (1 + _SHORT_ENDING), _MAX_WINDOW):
+            # On its own, a short last window would be read before the next pass's first had arrived.
+            ids = np.concatenate([ids, schedule.window(first + len(ids))])
+        ids = ids[: min(left, _MAX_WINDOW)]
         # Sorting ids with their rows in the low bits is many times quicker than an argsort.
         keys = np.sort(ids << _ROW_BITS | np.arange(len(ids)))
         ids, rows = keys >> _ROW_BITS, keys & (_MAX_WINDOW - 1)

@@ -187,6 +187,44 @@ def test_requests_are_large_and_ranks_fetch_only_their_share(local, remote, prox
     assert proxy.bytes() <= 1.1 * size
 
 
+def test_the_next_epoch_is_fetched_ahead_once_a_forecast_has_come_true(local, remote, proxy, budget):
+    budget(1024)
+    size, dataset = sum(path.stat().st_size for path in local.glob("small/data/*")), opened(f"{remote}/small")
+    proxy.reset()
+    with dt.DataLoader(dataset, 8, True, num_workers=1, seed=1) as loader:
+        for number, epochs_fetched in [(0, 1), (1, 3), (2, 4), (7, 5)]:
+            loader.set_epoch(number)
+            assert sorted(flat(checked(loader.with_info()))) == list(range(SMALL))
+            eventually(lambda: proxy.bytes() == epochs_fetched * size)  # noqa: B023
+
+
+def test_a_fetch_that_failed_between_epochs_is_made_again(remote, proxy, budget):
+    budget(1024)
+    with dt.DataLoader(opened(f"{remote}/small"), 8, True, num_workers=1, seed=1) as loader:
+        list(loader)
+        proxy.reset()
+        proxy.inject("denied", None, match="part-3", after=1)
+        list(loader)
+        eventually(lambda: next(iter(loader._loader._engines))._ahead._early[1].failed)
+        proxy.reset()
+        assert sorted(flat(checked(loader.with_info()))) == list(range(SMALL))
+
+
+def test_blocks_take_turns_and_their_state_resumes_on_other_ranks(remote, budget, short_loads, monkeypatch):
+    monkeypatch.setattr("dali_torch.sources.records.BLOCK_BYTES", 90_000)  # Four records.
+    budget(18)
+    dataset, numbers = opened(f"{remote}/large"), []
+    for rank in range(2):
+        with dt.DataLoader(dataset, 50, True, num_workers=0, rank=rank, world_size=2) as loader:
+            steps = checked(islice(loader.with_info(), 7))
+            assert len({number // 4 for number in steps[0]}) >= 48  # A plain shuffle of the window gives about 38.
+            numbers, state = numbers + flat(steps), json.loads(json.dumps(loader.state_dict()))
+    assert state["version"] == 4
+    with dt.DataLoader(dataset, 64, True, num_workers=0) as loader:
+        loader.load_state_dict(state)
+        assert sorted(numbers + flat(checked(loader.with_info()))) == list(range(LARGE))
+
+
 def test_requests_are_under_way_together(remote, proxy, budget):
     budget(1024)
     rule = proxy.inject("stall", None, match="data/part-2")

@@ -28,6 +28,21 @@ class Stored:
         view[:] = self.data[offset : offset + len(view)]
 
 
+@dataclass(eq=False)
+class Listed:
+    """A schedule of one step."""
+
+    ids: np.ndarray
+    length: int
+    steps = 1
+
+    def bound(self, steps):
+        return len(self.ids) * steps
+
+    def window(self, first):
+        return self.ids[first : first + self.length]
+
+
 def source(random, shard_sizes, cache=None, remote=lambda shard: True):
     """The records, and the bytes of each."""
     contents = [[random.bytes(size) for size in sizes] for sizes in shard_sizes]
@@ -44,7 +59,7 @@ def test_every_claimed_place_holds_its_record(seed, tmp_path):
     sizes = [random.integers(16, random.choice([40, 200_000]), random.integers(40)) for _ in range(6)]
     cache = BlockCache(tmp_path, 10**9) if seed % 2 else None
     data, contents = source(random, sizes, cache, lambda shard: shard != 2)
-    ids, window = random.integers(data.count, size=300), random.integers(1, 100)
+    first, second, third = (Listed(random.integers(data.count, size=100), random.integers(1, 100)) for _ in range(3))
     staging = np.zeros(random.choice([100_000, 2_000_000, 50_000_000]), np.uint8)
 
     def submit(task):
@@ -55,13 +70,15 @@ def test_every_claimed_place_holds_its_record(seed, tmp_path):
         future.set_result(None)
         return future
 
-    ahead = ReadAhead(data, lambda first: ids[first : first + window], 0, len(ids), len(staging), submit)
-    for number, sample in enumerate(ids):
-        ahead.release(number)
-        (place,), fetches = ahead.claim(number, number + 1)
-        size = data.remote_sizes(ids[number : number + 1])[0]
-        assert (place >= 0) == len(fetches) == (0 < size <= len(staging) // 2)
-        assert place < 0 or staging[place : place + size].tobytes() == contents[sample]
+    ahead = ReadAhead(data, len(staging), submit)
+    for present, forecast in [(first, second), (second, first), (third, None)]:  # The second forecast is wrong.
+        ahead.start(present, 0)
+        for number, sample in enumerate(present.ids):
+            ahead.release(number, forecast)
+            (place,), fetches = ahead.claim(number, number + 1)
+            size = data.remote_sizes(np.array([sample]))[0]
+            assert (place >= 0) == len(fetches) == (0 < size <= len(staging) // 2)
+            assert place < 0 or staging[place : place + size].tobytes() == contents[sample]
 
 
 def test_blocks_are_bounded_and_the_same_whatever_is_wanted(tmp_path):

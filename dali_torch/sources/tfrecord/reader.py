@@ -44,6 +44,7 @@ class RecordReader(Reader):
         self._examples, self._selection, records = examples, selection, examples.records
         self._records, self._files = records, OpenFiles(records.files, records.mean_size)
         self.size, self.block, self.remote_bytes = records.count, records.block, records.remote_bytes
+        self.turn_block = records.block
         self.replaces, self.takes_gil, self.inflation = replaces, selection.takes_gil, records.inflation
         self.grain = int(np.clip(_GRAIN_BYTES / max(records.mean_size, 1), 1, _GRAIN_RECORDS))
         self.locate, self.remote_sizes, self.ranges = records.locate, records.remote_sizes, records.ranges  # type: ignore[method-assign]
