@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from dali_torch.batch.memory import private
+from dali_torch.integrations.outbox import Outbox
 from dali_torch.integrations.torch_internals import default_collate_fn_map, shared_storage
 
 # torch passes each tensor between processes as a file descriptor, over a new connection. Small ones are best copied.
 _SMALL_BYTES = 1 << 19
 _NUMPY_TYPES = (torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
+_outbox = Outbox()
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,24 @@ class _ByValue:
         return torch.from_numpy, (self.tensor.numpy(),)
 
 
+def _recycles() -> bool:
+    """Whether tensors go between processes as descriptors, and those can be opened anew."""
+    return torch.multiprocessing.get_sharing_strategy() == "file_descriptor" and os.path.isdir("/proc/self/fd")
+
+
+def _sendable(tensor: Tensor) -> Any:
+    if tensor.nbytes <= _SMALL_BYTES and tensor.dtype in _NUMPY_TYPES:
+        return _ByValue(tensor)
+    if not _outbox.seal(tensor) and tensor.nbytes > _SMALL_BYTES and type(tensor) is Tensor and _recycles():
+        tensor = _outbox(len(tensor), tuple(tensor.shape[1:]), tensor.dtype, False).copy_(tensor)
+        _outbox.seal(tensor)
+    return tensor
+
+
 def as_collated(batch: Any, sent: bool, in_sequence: bool = False) -> Any:
     """With the containers that `default_collate` gives: lists for tuples, and in those, tuples of strings."""
     if isinstance(batch, Tensor):
-        return _ByValue(batch) if sent and batch.nbytes <= _SMALL_BYTES and batch.dtype in _NUMPY_TYPES else batch
+        return _sendable(batch) if sent else batch
     if isinstance(batch, dict):
         return {key: as_collated(part, sent) for key, part in batch.items()}
     if not isinstance(batch, (tuple, list)) or not batch:
@@ -56,4 +73,6 @@ def shared(rows: int, shape: tuple[int, ...], dtype: torch.dtype, channels_last:
     size = rows * math.prod(shape) * dtype.itemsize
     if size <= _SMALL_BYTES or channels_last:
         return private(rows, shape, dtype, channels_last)
+    if _recycles():
+        return _outbox(rows, shape, dtype, channels_last)
     return torch.empty(0, dtype=dtype).set_(shared_storage(size)).view(rows, *shape)

@@ -102,6 +102,11 @@ def end_workers(loader: DataLoader[Any]) -> None:
         loader._iterator = None
 
 
+def storage_of_file(descriptor: int, size: int) -> torch.UntypedStorage:
+    """A mapping that torch passes to another process as a copy of this descriptor."""
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+
+
 def shared_storage(size: int) -> torch.UntypedStorage:
     """Memory that torch passes to another process without a copy. `share_memory_` would first copy what is in it."""
     return torch.UntypedStorage._new_shared(size)
