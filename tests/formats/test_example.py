@@ -1,5 +1,6 @@
 import pickle
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -120,6 +121,20 @@ def test_large_records():
     values = {"i": rng.integers(0, 2**20, 300_000), "f": rng.random(500_000, np.float32), "b": rng.bytes(3_000_000)}
     i, f, b = parse([Int64("i", (None,)), Float32("f", (500_000,)), Bytes("b")], example(**values))
     assert np.array_equal(i.values, values["i"]) and np.array_equal(f[0], values["f"]) and b == [values["b"]]
+
+
+def test_large_strings_that_the_caller_keeps_stay_whole_and_the_others_are_freed():
+    parser, kept = Parser([Bytes("b")]), {}
+    parser.parse(*pack([example(b=b"compiled")]))
+    tracemalloc.start()
+    for number in range(40):
+        ((string,),) = parser.parse(*pack([example(b=bytes([number]) * 300_000)]))
+        if number in (37, 38):
+            kept[number] = string
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept == {number: bytes([number]) * 300_000 for number in (37, 38)}
+    assert held < 6 * 300_000
 
 
 def test_rows_come_in_the_order_given_and_are_contiguous():

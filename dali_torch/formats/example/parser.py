@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,15 +29,12 @@ from dali_torch.batch.memory import Recycled
 from dali_torch.errors import BadRow
 from dali_torch.formats.example import kernels
 from dali_torch.formats.example.explain import NOT_AN_EXAMPLE, explain
+from dali_torch.formats.strings import Copier
 from dali_torch.native.jit import I64, U8
 
 _NONE = np.empty(0, np.int64)
 _NO_KEYS = kernels.key_table([])
 _ALIGNMENT = 64
-_LONG = 1 << 18
-_empty_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 _CARRIERS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}  # NumPy lacks some torch dtypes.
 
 
@@ -83,7 +79,7 @@ class _Column:
     def item_shape(self) -> tuple[int, ...]:
         return tuple(extent for extent in self.shape if extent is not None)
 
-    def wrap(self, buffer: U8, data: U8) -> Any:
+    def wrap(self, buffer: U8, data: U8, copy: Copier) -> Any:
         """The kernel's output as a tensor or a list, with one item a row, or a variable row's item."""
         values = data.view(self.dtype)
         if self.width != kernels.SPAN_WIDTH:
@@ -92,7 +88,7 @@ class _Column:
         starts, stops = values[0::2], values[1::2]
         items: list[Any]
         if isinstance(self.feature, Bytes):
-            items = _strings(buffer, starts, stops)
+            items = copy(buffer, starts, stops)
         else:
             items = [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
         if (default := getattr(self.feature, "default", None)) is not None:
@@ -101,22 +97,6 @@ class _Column:
         for extent in reversed(self.item_shape):
             items = [items[at : at + extent] for at in range(0, len(items), extent)]
         return Items(items)
-
-
-def _strings(buffer: U8, starts: I64, stops: I64) -> list[bytes]:
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    if len(buffer) < 1024 * len(starts):  # Slicing bytes saves more than this copy costs.
-        data = buffer.tobytes()
-        return [data[start:stop] for start, stop in spans]
-    view = buffer.data
-    return [view[start:stop].tobytes() if stop - start < _LONG else _long(buffer[start:stop]) for start, stop in spans]
-
-
-def _long(data: U8) -> bytes:
-    """`data.tobytes()`, without holding the GIL through the copy and its page faults."""
-    string = _empty_bytes(None, len(data))
-    ctypes.memmove(string, data.ctypes.data, len(data))
-    return string
 
 
 def _split(values: Any, offsets: I64) -> Items | Ragged:
@@ -146,7 +126,7 @@ class _Decoder:
         self._fixed = sum(None not in column.shape for column in columns)
         runs = (len(list(run)) for _, run in itertools.groupby(order[: self._fixed], layout))
         self._runs = list(itertools.pairwise([0, *itertools.accumulate(runs)]))
-        self._wrapper, self._memory = wrapper, Recycled()
+        self._wrapper, self._memory, self.copy = wrapper, Recycled(), Copier()
 
         plan, defaults = [], bytearray()
         for column in self._columns:
@@ -174,7 +154,7 @@ class _Decoder:
         for first, last in self._runs:
             column, size = self._columns[first], rows * int(self._row_sizes[first])
             if column.kind == kernels.BYTES_LIST:
-                results.append(column.wrap(buffer, out[bounds[first] :][:size]))
+                results.append(column.wrap(buffer, out[bounds[first] :][:size], self.copy))
             else:
                 run = _side_by_side(out, bounds, first, last, size).view(column.dtype)
                 results += map(torch.from_numpy, run.reshape(last - first, rows, *column.item_shape))
@@ -185,7 +165,8 @@ class _Decoder:
             sizes = offsets[:, -1] * self._item_sizes[self._fixed :]
             out, bounds = self._run(buffer, spans, None, self._fill_plan, sizes)
             for number, column in enumerate(self._columns[self._fixed :]):
-                results.append(_split(column.wrap(buffer, out[bounds[number] :][: sizes[number]]), offsets[number]))
+                values = column.wrap(buffer, out[bounds[number] :][: sizes[number]], self.copy)
+                results.append(_split(values, offsets[number]))
         return [results[place] for place in self._places]
 
     def _run(self, buffer: U8, spans: I64, search: tuple[Any, ...] | None, plan: I64, sizes: I64) -> tuple[U8, I64]:
@@ -273,7 +254,7 @@ class Parser:
             row, feature = refused.row, refused.feature
             payload = buffer[starts[row] :][: sizes[row]].tobytes()
             raise BadRow(row, explain(payload, feature) if feature else NOT_AN_EXAMPLE) from None
-        results += [Items(_strings(buffer, starts, starts + sizes)) for _ in self._records]
+        results += [Items(self._decoder.copy(buffer, starts, starts + sizes)) for _ in self._records]
         return [results[place] for place in self._places]
 
     def _keyed(self, buffer: U8, starts: I64, sizes: I64) -> list[Any]:
