@@ -97,8 +97,9 @@ class Pipeline:
     @property
     def grain(self) -> int:
         """The samples that make a call worth its fixed cost."""
-        if not self.size:
-            return 64
+        if not self.size:  # Small pictures mostly come from small files, and the reader's own grain sees to the others.
+            pixels = max(math.prod(own.form.size or ()) for own in self.plans.values())
+            return max(_GRAIN_PIXELS // 4 // max(pixels, 32 * 32), 64) if self.fixed_size else 64
         height, width = next(iter(self.plans.values())).form.size or self.size
         return 128 if self.per_sample else max(_GRAIN_PIXELS // (height * width), 32)
 
