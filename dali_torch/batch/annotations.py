@@ -115,7 +115,7 @@ class Boxes(_Coordinates):
         key: The name of a list of floats with four for each box, or four names in the order of `format`. In place of a
             name, an `Int64`, `Raw` or `Tensor` reads coordinates that are stored in another way.
         format: "XYXY", "XYWH" or "CXCYWH", as in torchvision. TensorFlow's "YXYX" is delivered as "XYXY".
-        normalized: Whether they are stored as shares of the picture's width and height.
+        normalized: Whether coordinates are stored as fractions of the image's width and height.
         labels: The keys of other features that have a value for each box. `SanitizeBoundingBoxes` drops their values
             with the box, as it drops the object's mask.
 
@@ -156,9 +156,9 @@ class Keypoints(_Coordinates):
     """Points in pixels, as a `Ragged` of float32 `[N, 2]`, x first.
 
     Args:
-        key: The name of a list of floats with x and y by turns, or two names. In place of a name, an `Int64`, `Raw`
+        key: The name of a list of floats with x and y alternating, or two names. In place of a name, an `Int64`, `Raw`
             or `Tensor` reads coordinates that are stored in another way.
-        normalized: Whether they are stored as shares of the picture's width and height.
+        normalized: Whether coordinates are stored as fractions of the image's width and height.
         per_object: The number of points that each object has. Rows are then `[N, per_object, 2]`, and are dropped with
             the object's box.
 

@@ -43,7 +43,10 @@ class Ragged(NamedTuple):
         return self.offsets.diff()
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> torch.Tensor:
-        """The rows as `[B, length, ...]`, cut or filled. The default is the longest, which waits for a GPU."""
+        """The rows as `[B, length, ...]`, truncated or padded.
+
+        By default `length` is the longest row's, and finding that synchronises with the GPU.
+        """
         values = self.values.to_padded(fill) if isinstance(self.values, Ragged) else self.values
         if length is None:
             length = int(self.lengths.max()) if len(self.offsets) > 1 else 0

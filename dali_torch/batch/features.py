@@ -66,7 +66,7 @@ class Keyed(Feature):
 class ValueList(Keyed):
     """A feature that is stored as a list of values.
 
-    `shape` is that of one record, or with `sequence=True` of one step. `None` as its first extent allows any length,
+    `shape` is that of one record, or with `sequence=True` of one step. `None` as its first dimension allows any length,
     and a record without the feature then gives an empty row. Otherwise such a record gives `default`, or an error.
     """
 
@@ -101,7 +101,7 @@ class Int64(ValueList):
 
     Args:
         key: The feature's name in the Example.
-        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first dimension
             allows any length, and a record without the feature then gives an empty row.
         default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
         sequence: Read a SequenceExample's feature list, which has a value for each step.
@@ -135,7 +135,7 @@ class Float32(ValueList):
 
     Args:
         key: The feature's name in the Example.
-        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first dimension
             allows any length, and a record without the feature then gives an empty row.
         default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
         sequence: Read a SequenceExample's feature list, which has a value for each step.
@@ -155,11 +155,11 @@ class Float32(ValueList):
 
 @dataclass(frozen=True, repr=False)
 class Bytes(ValueList):
-    """A `list[bytes]`, with one more level of lists for each extent of `shape` and for `sequence=True`.
+    """A `list[bytes]`, with one more level of lists for each dimension of `shape` and for `sequence=True`.
 
     Args:
         key: The feature's name in the Example.
-        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first extent
+        shape: The shape of one record's values, or with `sequence=True` of one step's. `None` as its first dimension
             allows any length, and a record without the feature then gives an empty row.
         default: One value, or all of `shape`'s, for a record without the feature. If `None`, that is an error.
         sequence: Read a SequenceExample's feature list, which has a value for each step.
@@ -183,7 +183,7 @@ class Raw(Keyed):
     Args:
         key: The feature's name in the Example.
         dtype: The type of the stored values: torch's, NumPy's or a name.
-        shape: The shape of one record's values. `None` as its first extent allows any length, and gives a `Ragged`.
+        shape: The shape of one record's values. `None` as its first dimension allows any length, and gives a `Ragged`.
 
     Example:
         >>> data = dt.TFRecordDataset("train.tfrecord", features=(dt.Raw("raw", "int16", (2,)),))
@@ -231,7 +231,7 @@ class Image(Derived):
         transform: Takes a PIL image, as with torchvision's datasets. Two `Image`s of one key share one decoding.
         mode: `"RGB"`, `"L"` for one grey channel, `"RGBA"`, or `None` for the file's own channels and depth.
         shape: `(n,)` reads a list of n frames as `[B, n, C, H, W]`, and `(None,)` a list of any length as a `Ragged`.
-            `transform` takes each frame, and the frames of a sample share one draw.
+            `transform` takes each frame, and all frames of a sample get the same random parameters.
 
     Example:
         >>> image = dt.Image("image", T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
@@ -265,7 +265,7 @@ class Image(Derived):
 
 
 def value_count(shape: Shape) -> int:
-    """The values in a fixed shape, or in one item along a variable first extent."""
+    """The values in a fixed shape, or in one item along a variable first dimension."""
     return math.prod(extent for extent in shape if extent is not None)
 
 

@@ -27,11 +27,11 @@ _NPY = b"\x93NUMPY"
 
 @dataclass(frozen=True, repr=False)
 class Text(Derived):
-    """UTF-8 text as a `list[str]`, without any byte order mark. Each extent of `shape` adds a level of lists.
+    """UTF-8 text as a `list[str]`, without any byte order mark. Each dimension of `shape` adds a level of lists.
 
     Args:
         key: The feature's name in the record.
-        shape: The shape of one record's strings, or with `sequence=True` of one step's. `None` as its first extent
+        shape: The shape of one record's strings, or with `sequence=True` of one step's. `None` as its first dimension
             allows any number.
         default: The text for a record without the feature. If `None`, that is an error.
         sequence: Read a SequenceExample's feature list, which has a value for each step.
@@ -83,7 +83,7 @@ class Tensor(Derived):
 
     Args:
         key: The feature's name in the record.
-        ragged: The first extent varies, and a batch is a `Ragged`. Otherwise the tensors are stacked.
+        ragged: The first dimension varies, and a batch is a `Ragged`. Otherwise the tensors are stacked.
 
     Example:
         >>> data = dt.TFRecordDataset("notes.tfrecord", features={"array": dt.Tensor("array")})

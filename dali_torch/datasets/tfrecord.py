@@ -1,4 +1,4 @@
-"""TFRecord files, local or on S3."""
+"""TFRecord files, local or remote."""
 
 from __future__ import annotations
 
@@ -37,10 +37,11 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
         path: A file, glob, folder, `name@N` or a list of these.
         index_path: A file, list, glob, folder or `{name}` pattern. Without it an index beside the data is used, else
             one is built and cached.
-        features: A feature, or a tuple or dict of them, which a batch mirrors. By default they are inferred.
-        transforms: A torchvision v2 transform of the whole sample, whose pictures, masks and boxes share each draw.
+        features: A feature, or a tuple or dict of them. A batch has the same structure. By default they are inferred.
+        transforms: A torchvision v2 transform of the whole sample. Its images, masks and boxes get the same random
+            parameters.
         split: Picks the files of a TFDS folder.
-        cache_dir: Keeps bytes fetched from S3 on local disk.
+        cache_dir: A local folder that keeps the bytes fetched from a remote store.
         shuffle, seed, rank, world_size: As for `DataLoader`. They apply in torch's loader too.
         on_error: "raise", or "replace" to take another sample in place of a bad one.
 
@@ -129,7 +130,10 @@ class TFRecordDataset(Featured, IterableDataset[Any]):
         return f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}"
 
     def survey(self) -> Survey:
-        """What the records hold: all of them, unless an index of the user's has spared us reading them."""
+        """The keys, types and lengths that the records hold.
+
+        It covers every record, or a sample of them if the files came with indexes.
+        """
         sample = self._examples.sample()
         return summarise(self._censuses, True, pictures_in(sample)) if all(self._censuses) else survey(sample)
 

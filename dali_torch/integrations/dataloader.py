@@ -42,9 +42,10 @@ class _CoreShare(int):
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """torch's DataLoader. Over our datasets it gives this rank's share of each epoch, on the device.
+    """A replacement for torch's DataLoader.
 
-    Other people's datasets go through torch's own machinery, and are never sharded. See `from_dataset` for those.
+    Over dali_torch's datasets it gives this rank's share of each epoch, on the device. Any other dataset is loaded as
+    torch would load it, and is not sharded. Wrap it in `from_dataset` to have it sharded.
 
     Args:
         dataset: One of our datasets, a `Subset` or `ConcatDataset` of them, or any other.
@@ -53,7 +54,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         shuffle: By default the dataset's.
         num_workers: By default this rank's share of the cores. 0 works in the caller's thread.
         prefetch_factor: Batches in flight for the whole loader, and not for each worker.
-        persistent_workers: By default workers outlive a pass only if they run no code of yours.
+        persistent_workers: By default, workers are kept from one iteration over the loader to the next only if they
+            run none of your code.
         in_order: Has no effect on our datasets, whose batches always come in order.
         device: Where batches arrive: None for the CPU, or anything that `get_device` takes.
         seed: Decides order and augmentations. By default the dataset's.
@@ -61,9 +63,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         last_batch: How an epoch ends: "split" gives each sample once, and each rank as many steps. The others are
             "drop", "pad" and "uneven".
         batch_transform: Called with each whole batch, on the device. If it needs several arguments, as timm's `Mixup`
-            does, it gets the batch's columns.
+            does, the batch is unpacked into them.
         memory_format: `torch.channels_last` applies to every 4-D tensor.
-        decode: Where JPEGs are decoded. "auto" is on the GPU if that works there, and else on the host, with the same
+        decode: Where JPEGs are decoded. "auto" is on the GPU if that works there, and else on the CPU, with the same
             pixels. "device" raises where "auto" would fall back, and "host" leaves the GPU alone.
 
     Example:
@@ -188,7 +190,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def with_info(self) -> Iterator[tuple[Any, Info]]:
         """Iterate as usual, and get `(batch, info)`.
 
-        `info.ids` numbers the samples in their dataset, and `info.valid` is False for padding and substitutes.
+        `info.ids` has each sample's index in the dataset, and `info.valid` is False for padding and for the
+        replacements of bad samples.
         """
         return Batches(self._ours("with_info").steps(self._options, with_info=True))
 
@@ -212,7 +215,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return placement(self._setting("rank"), self._setting("world_size"), known)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. On several ranks, this is what deals the samples anew.
+        """Choose the epoch of the next iteration. On several ranks, only this moves samples between ranks.
 
         Args:
             epoch: Its number. Calling this again with the same number gives the same batches again.
@@ -226,9 +229,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         own.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the training loop is, as a small JSON-able dict. Any rank's resumes all ranks.
+        """The training loop's position, as a small dict that can be stored as JSON.
 
-        For other people's datasets it holds the epoch alone.
+        One rank's state resumes all ranks. For a dataset that is not dali_torch's, it holds only the epoch.
         """
         if isinstance(self._loader, ForeignLoader):
             return self._loader.state_dict()
@@ -252,7 +255,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def stats(self) -> dict[str, Any]:
         """Totals since the loader was made.
 
-        Of the "seconds", `wait` and `deliver` are the caller's. The other stages are summed over the workers.
+        In "seconds", `wait` and `deliver` are time in the training process. The other stages are summed over the
+        workers.
         """
         loader = self._ours("stats")
         counts = {name: loader.counts[name] for name in ("batches", "samples", "replaced")}
