@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from dali_torch.cache.tables import TableStore
 from dali_torch.environment import positive_number
 from dali_torch.errors import BadRow
 from dali_torch.formats import png
-from dali_torch.formats.jpeg import crop
+from dali_torch.formats.jpeg import crop, progressive
 from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.native.jit import I64, U8, U64
@@ -194,11 +194,15 @@ class Encoded:
         return packed(self.image(row))
 
     def _crop(self, row: int, box: I64) -> Region | None:
-        if not (seekable := self.seekable(row)):
+        if seekable := self.seekable(row):
+            decode = partial(crop.decode, *seekable, box)
+        elif self._headers[row][jpeg.SCANS] and self._frames[row][2] in (1, len(self.mode)):
+            decode = partial(progressive.decode, self._pictures[row], self._headers[row], box)
+        else:
             return None
-        needed = crop.decode(*seekable, box, buffer := _scratch.bytes)
+        needed = decode(buffer := _scratch.bytes)
         if needed > len(buffer):
-            needed = crop.decode(*seekable, box, buffer := np.empty(needed, np.uint8))
+            needed = decode(buffer := np.empty(needed, np.uint8))
         top, left, bottom, right = box.tolist()
         return None if needed == crop.UNFIT else (buffer, np.array((top, left, bottom - top, right - left, 4)))
 

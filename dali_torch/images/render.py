@@ -13,37 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_torch.images.window import (
-    EARLY,
-    FLIP,
-    SIZE,
-    WEIGHT_BITS,
-    blends,
-    pick,
-    tap_count,
-    taps,
-)
-from dali_torch.native.jit import F32, I32, I64, U8, U32, borrowed, copy_bytes, inline, kernel, load_le32, prefetch
-from dali_torch.native.vector import (
-    LANES,
-    add_pairs,
-    aligned,
-    load_bytes,
-    load_ints,
-    pack_rgb,
-    splat,
-    store_bytes,
-    stream_channel,
-    to_level,
-)
+from dali_torch.images.resize import SPARE, SPARE_ROWS, inside, reach, resize_across, resize_down
+from dali_torch.images.window import EARLY, FLIP, SIZE, blends, pick, tap_count, taps
+from dali_torch.native.jit import F32, I64, U8, U32, borrowed, copy_bytes, inline, kernel, load_le32, prefetch
+from dali_torch.native.vector import LANES, Array, Value, aligned, traced, where
 
 # A decoded region is two arrays: `source`, its bytes, and `layout`, whose fields say which part of the picture it is.
 TOP, LEFT, HEIGHT, WIDTH, PIXEL_BYTES = range(5)
-
-
-@inline
-def _inside(index: int, origin: int, extent: int) -> int:
-    return min(max(index - origin, 0), extent - 1)
 
 
 @kernel
@@ -55,98 +31,35 @@ def _pack(source: U8, count: int, pixel_bytes: int, spare: int) -> U8:
     return packed
 
 
-@inline
-def _rounded(total: Any) -> Any:
-    return to_level(total + (1 << WEIGHT_BITS - 1) >> WEIGHT_BITS)
-
-
-@inline
-def _blend_row(source: U8, row: int, starts: I64, weights: I32, groups: int, out: U8, at: int) -> None:
-    """Each output pixel takes its taps four at a time, in `groups` vectors. Four output pixels go together."""
-    for pixel in range(0, len(starts), 4):
-        a = b = c = d = splat(np.int32(0))
-        for step in range(0, groups * LANES, LANES):
-            data, weight = row + step, pixel * groups * LANES + 4 * step
-            a = a + load_bytes(source, data + starts[np.uint64(pixel)]) * load_ints(weights, weight)
-            b = b + load_bytes(source, data + starts[np.uint64(pixel + 1)]) * load_ints(weights, weight + LANES)
-            c = c + load_bytes(source, data + starts[np.uint64(pixel + 2)]) * load_ints(weights, weight + 2 * LANES)
-            d = d + load_bytes(source, data + starts[np.uint64(pixel + 3)]) * load_ints(weights, weight + 3 * LANES)
-        store_bytes(out, at + 4 * pixel, _rounded(add_pairs(add_pairs(a, b), add_pairs(c, d))))
-
-
-@inline
-def _reach(firsts: I64, count: int, origin: int, extent: int) -> tuple[int, int]:
-    """The first and last line that a filter of `count` taps reads, of `extent` lines from `origin`."""
-    low, high = extent - 1, 0
-    for first in firsts:
-        if first >= 0:
-            low, high = min(low, _inside(first, origin, extent)), max(high, _inside(first + count - 1, origin, extent))
-    return low, max(low, high)
-
-
-@kernel
-def _resize_across(
-    source: U8, stride: int, left: int, extent: int, columns: I64, weights: I32, rows: int, out: U8, pitch: int
-) -> None:
-    """The source's rows have `extent` pixels from column `left`. `stride` and `pitch` are the bytes between rows."""
-    groups = weights.shape[1] // 4
-    starts = np.zeros(-(-len(columns) // 4) * 4, np.int64)
-    spread = aligned(len(starts) * groups * LANES)
-    for pixel in range(len(columns)):
-        starts[pixel] = 4 * _inside(columns[pixel], left, extent)
-        for tap in range(4 * groups):
-            at = ((pixel // 4 * groups + tap // 4) * 4 + pixel % 4) * LANES + tap % 4 * 4
-            spread[at] = spread[at + 1] = spread[at + 2] = weights[pixel, tap]
-    for row in range(rows):  # The usual cases are constants, so that the inner loop compiles away.
-        if groups == 1:
-            _blend_row(source, row * stride, starts, spread, 1, out, row * pitch)
-        elif groups == 2:
-            _blend_row(source, row * stride, starts, spread, 2, out, row * pitch)
-        else:
-            _blend_row(source, row * stride, starts, spread, groups, out, row * pitch)
-
-
-@kernel
-def _resize_down(source: U8, stride: int, top: int, extent: int, rows: I64, weights: I32, out: U8, pitch: int) -> None:
-    """The source has `extent` rows from row `top`. A row of `out` may run into the next, which is written later."""
-    lines = np.empty(weights.shape[1], np.int64)
-    for row in range(len(rows)):
-        for tap in range(len(lines)):
-            lines[tap] = _inside(rows[row] + tap, top, extent) * stride
-        for at in range(0, pitch, 2 * LANES):
-            a = b = splat(np.int32(0))
-            for tap in range(len(lines)):
-                a = a + load_bytes(source, lines[tap] + at) * weights[row, tap]
-                b = b + load_bytes(source, lines[tap] + at + LANES) * weights[row, tap]
-            store_bytes(out, row * pitch + at, _rounded(a))
-            store_bytes(out, row * pitch + at + LANES, _rounded(b))
-
-
 @kernel
 def _resize(source: U8, layout: I64, window: I64, rows: I64, columns: I64, pixels: U32) -> None:
     """One axis and then the other, each rounded, as in Pillow."""
     down = np.empty((len(rows), tap_count(window[0])), np.int32)
-    across = np.empty((len(columns), -(-tap_count(window[1]) // 4) * 4), np.int32)
+    across = np.empty((len(columns), tap_count(window[1])), np.int32)
     taps(window[0], rows, down)
     taps(window[1], columns, across)
-    count, spare = layout[HEIGHT] * layout[WIDTH], 4 * across.shape[1] + 2 * LANES
-    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + spare:
-        source = _pack(source, count, layout[PIXEL_BYTES], spare)
+    count = layout[HEIGHT] * layout[WIDTH]
+    if layout[PIXEL_BYTES] != 4 or len(source) < 4 * count + SPARE:
+        source = _pack(source, count, layout[PIXEL_BYTES], SPARE)
+    top, height = reach(rows, down.shape[1], layout[TOP], layout[HEIGHT])
+    left, width = reach(columns, across.shape[1], layout[LEFT], layout[WIDTH])
     out, stride, pitch = pixels.view(np.uint8), 4 * layout[WIDTH], 4 * len(columns)
+    source, top, left = source[top * stride + 4 * left :], top + layout[TOP], left + layout[LEFT]
     if window[0, EARLY]:
-        low, high = _reach(columns, across.shape[1], layout[LEFT], layout[WIDTH])
-        extent = high - low + 1
-        between = np.empty(4 * extent * len(rows) + spare, np.uint8)
-        _resize_down(source[4 * low :], stride, layout[TOP], layout[HEIGHT], rows, down, between, 4 * extent)
-        _resize_across(between, 4 * extent, layout[LEFT] + low, extent, columns, across, len(rows), out, pitch)
+        between = aligned(4 * width * len(rows) + SPARE, np.uint8)
+        resize_down(source, stride, top, height, rows, down, between, 4 * width)
+        resize_across(between, 4 * width, left, width, columns, across, len(rows), out)
     else:
-        low, high = _reach(rows, down.shape[1], layout[TOP], layout[HEIGHT])
-        extent = high - low + 1
-        between = np.empty(extent * pitch + spare, np.uint8)
-        _resize_across(
-            source[low * stride :], stride, layout[LEFT], layout[WIDTH], columns, across, extent, between, pitch
-        )
-        _resize_down(between, pitch, layout[TOP] + low, extent, rows, down, out, pitch)
+        between = aligned((height + SPARE_ROWS) * pitch + SPARE, np.uint8)
+        resize_across(source, stride, left, width, columns, across, height, between)
+        resize_down(between, pitch, top, height, rows, down, out, pitch)
+
+
+@traced
+def _pack_rgb(pixels: Array, to: Value, source: Array, at: Value, reverse: Value) -> None:
+    """Store `LANES` pixels of three bytes each as packed pixels."""
+    packed = source.load(at, 3 * LANES)[3 * np.arange(LANES)[:, None] + [0, 1, 2, 2]].view(np.int32)
+    pixels.store(to, where(reverse, packed[::-1], packed))
 
 
 @kernel
@@ -158,7 +71,7 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts:
     if len(source) < (count - 1) * pixel_bytes + 4:
         source, pixel_bytes = _pack(source, count, pixel_bytes, 0), 4
     for pixel in range(len(columns)):
-        starts[pixel] = _inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
+        starts[pixel] = inside(columns[pixel], layout[LEFT], layout[WIDTH]) * pixel_bytes
     # Pixels [first, last) are neighbours in the source, as all but the padding are in a crop. They go 16 at a time.
     width, out = len(starts), pixels.view(np.uint8)
     first = last = width // 2
@@ -174,14 +87,14 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts:
         before |= columns[pixel] >= 0 and pixel < first
         after |= columns[pixel] >= 0 and pixel >= last
     for row in range(len(rows)):
-        line = _inside(rows[row], layout[TOP], layout[HEIGHT]) * layout[WIDTH] * pixel_bytes
+        line = inside(rows[row], layout[TOP], layout[HEIGHT]) * layout[WIDTH] * pixel_bytes
         for block in range(first, last, LANES):
             pixel = min(block, last - LANES)
             lowest = starts[np.uint64(pixel + LANES - 1 if step < 0 else pixel)]
             if step == 4:
                 copy_bytes(out, 4 * (row * width + pixel), source, line + lowest, 4 * LANES)
             else:
-                pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
+                _pack_rgb(pixels, row * width + pixel, source, line + lowest, step < 0)
         for pixel in range(first if before else 0):
             pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[pixel])
         for pixel in range(last, width if after else 0):
@@ -197,7 +110,7 @@ def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
 @kernel
 def _workspace(window: I64) -> tuple[I64, U32]:
     height, width = window[0, SIZE], window[1, SIZE]
-    return np.empty(height + 2 * width, np.int64), np.empty(height * width + LANES // 2, np.uint32)
+    return np.empty(height + 2 * width, np.int64), np.empty((height + SPARE_ROWS) * width + SPARE // 4, np.uint32)
 
 
 @kernel
@@ -234,6 +147,18 @@ def _value(pixel: Any, channel: int, scale: Any, shift: Any) -> Any:
     return np.float32(np.int32(np.uint32(pixel >> np.uint32(8 * channel)) & np.uint32(0xFF))) * scale + shift
 
 
+@traced
+def stream_channel(out: Array, pixels: Array, at: Value, channel: Value, scale: Value, shift: Value) -> None:
+    """Store `value * scale + shift` for one channel of `LANES` pixels, past the caches. It must start a cache line."""
+    levels = pixels.load(at, LANES, np.int32) >> 8 * channel & 0xFF
+    out.store(at, levels.astype(np.float32) * scale + shift, past_caches=True)
+
+
+@traced
+def _store_channel(out: Array, pixels: Array, at: Value, channel: Value) -> None:
+    out.store(at, (pixels.load(at, LANES) >> 8 * channel).astype(np.uint8))
+
+
 @kernel
 def unpack(pixels: U32, rescale: F32, channels_last: bool, out: NDArray[Any]) -> None:
     """Write packed pixels into a flat uint8 or float32 array, as `value * rescale[0, c] + rescale[1, c]`."""
@@ -254,11 +179,11 @@ def unpack(pixels: U32, rescale: F32, channels_last: bool, out: NDArray[Any]) ->
         if out.itemsize == 4 and len(pixels) >= 1024 and plane.ctypes.data % (4 * LANES) == 0:
             streamed = len(pixels) // LANES * LANES
             for at in range(0, streamed, LANES):
-                stream_channel(plane, pixels, at, np.int32(channel), scale, shift)
+                stream_channel(plane, pixels, at, channel, scale, shift)
         elif out.itemsize == 1 and scale == 1 and shift == 0:
             streamed = len(pixels) // LANES * LANES
             for at in range(0, streamed, LANES):
-                store_bytes(plane, at, load_ints(pixels, at) >> 8 * channel)
+                _store_channel(plane, pixels, at, channel)
         for at in range(streamed, len(pixels)):
             plane[np.uint64(at)] = _value(pixels[np.uint64(at)], channel, scale, shift)
 

@@ -41,7 +41,9 @@ def build(transform: Any, given: Given) -> Op:
     name = timm_checks.name_of(kind)
     require(name in _TABLE and getattr(sys.modules[kind.__module__], kind.__name__, None) is kind, UNKNOWN)
     row, fields = _TABLE[name]
-    require(set(vars(transform)) == set(fields.split()) and timm_checks.draws_as_known(kind), _CHANGED)
+    required = {field for field in fields.split() if not field.endswith("?")}
+    require(required <= set(vars(transform)) <= set(fields.replace("?", "").split()), _CHANGED)
+    require(timm_checks.draws_as_known(kind), _CHANGED)
     return row(transform, given)
 
 
@@ -123,7 +125,7 @@ def _erasing(transform: Any, given: Given) -> Op:
         and given.sample_type is not SampleType.PIL
     )
     require(isinstance(fewest, int) and isinstance(most, int) and 0 < fewest <= most)
-    require(str(transform.device) == "cpu", "makes its noise on another device. Pass device='cpu'")
+    require(str(getattr(transform, "device", "cpu")) == "cpu", "makes its noise on another device. Pass device='cpu'")
     area, logs = as_range((transform.min_area, transform.max_area)), as_range(transform.log_aspect_ratio)
 
     def boxes(count: int) -> Op:
@@ -148,7 +150,7 @@ def _conversion(transform: Any, given: Given) -> Op:
     return Chain(())
 
 
-# For each class, its row and the attributes that the row knows.
+# For each class, its row and the attributes that the row knows. Only some releases have those with a question mark.
 _TABLE: dict[str, tuple[Callable[[Any, Given], Op], str]] = {
     "timm.RandomResizedCropAndInterpolation": (_crop, "size interpolation scale ratio"),
     "timm.RandAugment": (_rand_augment, "ops num_layers choice_weights"),
@@ -157,7 +159,7 @@ _TABLE: dict[str, tuple[Callable[[Any, Given], Op], str]] = {
     "timm.RandomErasing": (
         _erasing,
         "probability min_area max_area log_aspect_ratio min_count max_count num_splits mode rand_color per_pixel"
-        " device",
+        " device?",
     ),
     "timm.MaybeToTensor": (_to_tensor(Rescale(torch.float32, (1 / 255,))), ""),
     "timm.MaybePILToTensor": (_to_tensor(Rescale(torch.uint8)), ""),

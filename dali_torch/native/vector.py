@@ -1,234 +1,236 @@
-"""A vector of 16 int32s for numba kernels. LLVM maps it to whatever SIMD the CPU has.
+"""SIMD code for numba kernels, written much as with NumPy.
 
-It has `+`, `-`, `*`, `|`, `&`, `<<` and `>>`, with another vector or an integer on the right. They wrap round.
+A `traced` function runs once, while the kernel that calls it is compiled. It gets a `Value` for each number and an
+`Array` for each contiguous array, and what it does with them becomes that kernel's instructions. Python's own loops
+are thereby unrolled; `repeat` makes a real loop. Integers wrap round. LLVM maps the vectors to whatever the CPU has.
 """
 
 from __future__ import annotations
 
-import operator
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.np.numpy_support import as_dtype
+from numpy.typing import DTypeLike, NDArray
 
-from dali_torch.native.jit import I32, address, kernel
+from dali_torch.native.jit import inline, kernel
+from dali_torch.native.numba_internals import cgutils
 
-intrinsic: Any = extending.intrinsic
-
-LANES = 16
-_INTS = ir.VectorType(ir.IntType(32), LANES)
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
-
-
-class _Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name="dali_torch.native.vector")
+_LINE = 64  # The bytes of a cache line.
+LANES = _LINE // 4  # Its int32s, or packed pixels.
 
 
-@register_model(_Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _INTS)
+def _llvm_type(dtype: DTypeLike, count: int = 0) -> Any:
+    dtype = np.dtype(dtype)
+    floats = {"f4": ir.FloatType(), "f8": ir.DoubleType(), "b1": ir.IntType(1)}
+    element = floats.get(dtype.str[1:], ir.IntType(8 * dtype.itemsize))
+    return ir.VectorType(element, count) if count else element
 
 
-_vector = _Vector()
+def _operator(signed: str, unsigned: str = "", real: str = "") -> Any:
+    def apply(self: Value, other: Any) -> Value:
+        name = {"u": unsigned, "f": real}.get(self.dtype.kind) or signed
+        return Value(self.builder, getattr(self.builder, name)(self.llvm, self.like(other).llvm), self.dtype)
+
+    return apply
 
 
-def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(_INTS, lanes))
+@dataclass(frozen=True)
+class Value:
+    """A number, or a vector of them. An operator's right side is converted to the type of its left."""
+
+    builder: Any
+    llvm: Any
+    dtype: np.dtype
+
+    __add__ = __radd__ = _operator("add", real="fadd")
+    __mul__ = __rmul__ = _operator("mul", real="fmul")
+    __sub__, __truediv__ = _operator("sub", real="fsub"), _operator("fdiv")
+    __and__, __or__ = _operator("and_"), _operator("or_")
+    __lshift__, __rshift__ = _operator("shl"), _operator("ashr", "lshr")
+
+    def __len__(self) -> int:
+        """0 for a number."""
+        return getattr(self.llvm.type, "count", 0)
+
+    def __neg__(self) -> Value:
+        return self.like(0) - self
+
+    def __lt__(self, other: Any) -> Value:
+        compare = {"f": self.builder.fcmp_ordered, "i": self.builder.icmp_signed, "u": self.builder.icmp_unsigned}
+        return Value(self.builder, compare[self.dtype.kind]("<", self.llvm, self.like(other).llvm), np.dtype(bool))
+
+    def __getitem__(self, lanes: Any) -> Value:
+        """A vector of the lanes that a slice or a list names."""
+        return shuffle(self, self, np.arange(len(self))[lanes])
+
+    def like(self, other: Any) -> Value:
+        """`other` with this type and length. A number, or a list of constants, is repeated as far as needed."""
+        if not isinstance(other, Value):
+            numbers = np.resize(np.asarray(other).astype(self.dtype), len(self) or ()).tolist()
+            return Value(self.builder, ir.Constant(self.llvm.type, numbers), self.dtype)
+        other = other.astype(self.dtype)
+        return other if len(other) == len(self) else other.repeated(len(self))
+
+    def repeated(self, count: int) -> Value:
+        empty = ir.Constant(ir.VectorType(self.llvm.type, 1), None)
+        return Value(self.builder, self.builder.insert_element(empty, self.llvm, ir.IntType(32)(0)), self.dtype)[
+            [0] * count
+        ]
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        """Integers are cut or extended, and floats are rounded towards zero."""
+        old, new = self.dtype, np.dtype(dtype)
+        if old == new:
+            return self
+        if "f" in (old.kind, new.kind):
+            name = "fptosi" if old.kind == "f" else "sitofp"
+        else:
+            name = "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "i" else "zext"
+        return Value(self.builder, getattr(self.builder, name)(self.llvm, _llvm_type(new, len(self))), new)
+
+    def view(self, dtype: DTypeLike) -> Value:
+        """The same bits as other numbers."""
+        count = len(self) * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return Value(self.builder, self.builder.bitcast(self.llvm, _llvm_type(dtype, count)), np.dtype(dtype))
+
+    def byteswap(self) -> Value:
+        return Value(self.builder, self.builder.bswap(self.llvm), self.dtype)
+
+    def trailing_zeros(self) -> Value:
+        return Value(self.builder, self.builder.cttz(self.llvm, ir.IntType(1)(0)), self.dtype)
+
+    def bits(self) -> Value:
+        """A vector of booleans as one int64, with the first lane in the lowest bit."""
+        word = self.builder.zext(self.builder.bitcast(self.llvm, ir.IntType(len(self))), ir.IntType(64))
+        return Value(self.builder, word, np.dtype(np.int64))
+
+    def minimum(self, other: Any) -> Value:
+        return where(self < other, self, other)
+
+    def maximum(self, other: Any) -> Value:
+        return where(self < other, self.like(other), self)
+
+    def clip(self, low: Any, high: Any) -> Value:
+        return self.maximum(low).minimum(high)
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, ir.IntType(32)(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+def where(condition: Value, yes: Value, no: Any) -> Value:
+    return Value(yes.builder, yes.builder.select(condition.llvm, yes.llvm, yes.like(no).llvm), yes.dtype)
 
 
-def _define(operation: Any, instruction: str) -> None:
-    @type_callable(operation)
-    def typed(_: Any) -> Any:
-        return lambda left, right: _vector if left == _vector and isinstance(right, (_Vector, types.Integer)) else None
-
-    @lower_builtin(operation, _Vector, _Vector)
-    @lower_builtin(operation, _Vector, types.Integer)
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (left, right), other = args, signature.args[1]
-        right = right if other == _vector else _splat(builder, context.cast(builder, right, other, types.int32))
-        return getattr(builder, instruction)(left, right)
+def shuffle(left: Value, right: Any, lanes: Any) -> Value:
+    """Some lanes of two vectors, counted through the left one and then the right."""
+    order = ir.Constant(_llvm_type(np.int32, np.size(lanes)), np.ravel(lanes).tolist())
+    return Value(left.builder, left.builder.shuffle_vector(left.llvm, left.like(right).llvm, order), left.dtype)
 
 
-for _name, _instruction in {
-    "add": "",
-    "sub": "",
-    "mul": "",
-    "or_": "",
-    "and_": "",
-    "lshift": "shl",
-    "rshift": "ashr",
-}.items():
-    _define(getattr(operator, _name), _instruction or _name)
+def concatenate(left: Value, right: Value) -> Value:
+    return shuffle(left, right, range(2 * len(left)))
+
+
+def instruction(name: str, dtype: DTypeLike, count: int, *operands: Value) -> Value:
+    """A call of one of LLVM's intrinsic functions."""
+    builder, values = operands[0].builder, [operand.llvm for operand in operands]
+    prototype = ir.FunctionType(_llvm_type(dtype, count), [value.type for value in values])
+    return Value(
+        builder, builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), values), np.dtype(dtype)
+    )
+
+
+@dataclass(frozen=True)
+class Array:
+    """Places are counted in the array's own items, whatever is loaded or stored there."""
+
+    context: Any
+    builder: Any
+    data: Any
+    nbytes: Any
+    dtype: np.dtype
+
+    def view(self, dtype: DTypeLike) -> Array:
+        return replace(self, dtype=np.dtype(dtype))
+
+    def _pointer(self, at: Value | int, dtype: np.dtype, count: int) -> Any:
+        builder = self.builder
+        index = Value(builder, self.nbytes, np.dtype(np.int64)).like(at)
+        if self.context.enable_boundscheck:
+            for byte in (0, max(count, 1) * dtype.itemsize - 1):
+                cgutils.do_boundscheck(self.context, builder, (index * self.dtype.itemsize + byte).llvm, self.nbytes)
+        items = builder.bitcast(self.data, _llvm_type(self.dtype).as_pointer())
+        return builder.bitcast(builder.gep(items, [index.llvm]), _llvm_type(dtype, count).as_pointer())
+
+    def load(self, at: Value | int, count: int = 0, dtype: DTypeLike | None = None) -> Value:
+        """A vector of `count` numbers, or else one number."""
+        dtype = np.dtype(dtype or self.dtype)
+        return Value(self.builder, self.builder.load(self._pointer(at, dtype, count), align=1), dtype)
+
+    def store(self, at: Value | int, value: Value, past_caches: bool = False) -> None:
+        """With `past_caches`, `at` must start a cache line."""
+        pointer = self._pointer(at, value.dtype, len(value))
+        store = self.builder.store(value.llvm, pointer, align=_LINE if past_caches else 1)
+        if past_caches:
+            store.set_metadata("nontemporal", self.builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+def repeat(body: Callable[..., Any], *values: Value) -> list[Value]:
+    """Run `again, values = body(*values)`, at least once, until `again` is false. Gives the last values."""
+    builder = values[0].builder
+    before, top, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(top)
+    builder.position_at_end(top)
+    carried = [Value(builder, builder.phi(value.llvm.type), value.dtype) for value in values]
+    again, results = body(*carried)
+    for phi, first, following in zip(carried, values, results, strict=True):
+        phi.llvm.add_incoming(first.llvm, before)
+        phi.llvm.add_incoming(following.llvm, builder.block)
+    builder.cbranch(again.llvm, top, after)
+    builder.position_at_end(after)
+    return list(results)
+
+
+def traced(function: Callable[..., Any]) -> Any:
+    """Make `function` callable from kernels. It returns nothing, or if it is annotated so, a `Value`, as an int64."""
+    signature = inspect.signature(function)
+    returns = signature.return_annotation == "Value"
+
+    def emit(context: Any, builder: Any, typed: Any, args: Any) -> Any:
+        def wrapped(kind: Any, value: Any) -> Any:
+            if not isinstance(kind, types.Array):
+                return Value(builder, value, as_dtype(kind))
+            fields = context.make_array(kind)(context, builder, value)
+            return Array(
+                context, builder, fields.data, builder.mul(fields.nitems, fields.itemsize), as_dtype(kind.dtype)
+            )
+
+        result = function(*map(wrapped, typed.args, args))
+        return result.astype(np.int64).llvm if returns else context.get_dummy_value()
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        kinds = tuple(types.int64 if isinstance(kind, types.Integer) else types.unliteral(kind) for kind in kinds)
+        return (types.int64 if returns else types.void)(*kinds), emit
+
+    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    typer.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+    typer.__name__, typer.__wrapped__ = function.__name__, function  # type: ignore[attr-defined]
+    return extending.intrinsic(typer)
 
 
 @kernel
-def aligned(count: int) -> I32:
-    """`count` zeros that start on a cache line, so that no vector of them straddles two."""
-    values = np.zeros(count + LANES, np.int32)
-    start = -np.int64(values.ctypes.data) % (4 * LANES) // 4
+def aligned(count: int, dtype: Any) -> NDArray[Any]:
+    """`count` undefined values that start on a cache line, so that no vector of them straddles two."""
+    values = np.empty(count + _LINE, dtype)
+    start = -np.int64(values.ctypes.data) % _LINE // values.itemsize
     return values[start : start + count]
 
 
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _splat(builder, args[0])
-
-    return _vector(types.int32), emit
-
-
-@intrinsic
-def load_ints(_: Any, data: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(address(context, builder, data, args[0], args[1], LANES, _INTS), align=4)
-
-    return _vector(data, types.int64), emit
-
-
-@intrinsic
-def load_bytes(_: Any, data: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loaded = builder.load(address(context, builder, data, args[0], args[1], LANES, _BYTES), align=1)
-        return builder.zext(loaded, _INTS)
-
-    return _vector(data, types.int64), emit
-
-
-@intrinsic
-def load_pairs(_: Any, data: Any, at: Any) -> Any:
-    """Load 32 bytes, two to a lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shorts = ir.VectorType(ir.IntType(16), LANES)
-        loaded = builder.load(address(context, builder, data, args[0], args[1], 2 * LANES, shorts), align=1)
-        return builder.zext(loaded, _INTS)
-
-    return _vector(data, types.int64), emit
-
-
-@intrinsic
-def load_scaled(_: Any, data: Any, at: Any, factor: Any) -> Any:
-    """Load 16 int16s and multiply them by `factor`. Each product wraps round in 16 bits."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shorts = ir.VectorType(ir.IntType(16), LANES)
-        loaded = builder.load(address(context, builder, data, args[0], args[1], LANES, shorts), align=2)
-        return builder.sext(builder.mul(loaded, _splat(builder, args[2])), _INTS)
-
-    return _vector(data, types.int64, types.int16), emit
-
-
-@intrinsic
-def to_level(_: Any, vector: Any) -> Any:
-    """Clamp each lane to the range 0 to 255."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = args[0]
-        for beyond, bound in (("<", 0), (">", 255)):
-            limit = ir.Constant(_INTS, [bound] * LANES)
-            value = builder.select(builder.icmp_signed(beyond, value, limit), limit, value)
-        return value
-
-    return _vector(_vector), emit
-
-
-def _store(context: Any, builder: Any, data: Any, args: Any, count: int, value: Any) -> Any:
-    builder.store(value, address(context, builder, data, args[0], args[1], count, value.type), align=1)
-    return context.get_dummy_value()
-
-
-@intrinsic
-def store_ints(_: Any, data: Any, at: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _store(context, builder, data, args, LANES, args[2])
-
-    return types.void(data, types.int64, _vector), emit
-
-
-@intrinsic
-def store_bytes(_: Any, data: Any, at: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _store(context, builder, data, args, LANES, builder.trunc(args[2], _BYTES))
-
-    return types.void(data, types.int64, _vector), emit
-
-
-@intrinsic
-def store_interleaved(_: Any, data: Any, at: Any, even: Any, odd: Any) -> Any:
-    """Store the lanes of two vectors by turns, in an array of bytes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
-        order = ir.Constant(ir.VectorType(ir.IntType(32), 2 * LANES), lanes)
-        return _store(context, builder, data, args, 8 * LANES, builder.shuffle_vector(args[2], args[3], order))
-
-    return types.void(data, types.int64, _vector, _vector), emit
-
-
-@intrinsic
-def copy_to_ff(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
-    """Copy `4 * LANES` bytes, and give the number of them that come before the first 0xFF."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        chunk = ir.VectorType(ir.IntType(8), 4 * LANES)
-        loaded = builder.load(address(context, builder, source, args[2], args[3], chunk.count, chunk), align=1)
-        _store(context, builder, target, args, chunk.count, loaded)
-        found = builder.icmp_unsigned("==", loaded, ir.Constant(chunk, [-1] * chunk.count))
-        return builder.cttz(builder.bitcast(found, ir.IntType(chunk.count)), ir.IntType(1)(0))
-
-    return types.int64(target, types.int64, source, types.int64), emit
-
-
-@intrinsic
-def add_pairs(_: Any, left: Any, right: Any) -> Any:
-    """Of the eight RGBX pixels of two vectors, the four sums of neighbours."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        even, odd = ([8 * (lane // 4) + lane % 4 + shift for lane in range(LANES)] for shift in (0, 4))
-        return builder.add(_shuffle(builder, args[0], args[1], even), _shuffle(builder, args[0], args[1], odd))
-
-    return _vector(_vector, _vector), emit
-
-
-@intrinsic
-def stream_channel(_: Any, out: Any, pixels: Any, at: Any, channel: Any, scale: Any, shift: Any) -> Any:
-    """Store `value * scale + shift` for one channel of 16 packed pixels, past the CPU's caches.
-
-    `out[at]` must start a cache line.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        floats = ir.VectorType(ir.FloatType(), LANES)
-        packed = builder.load(address(context, builder, pixels, args[1], args[2], LANES, _INTS), align=4)
-        bits = _splat(builder, builder.mul(args[3], args[3].type(8)))
-        values = builder.sitofp(builder.and_(builder.lshr(packed, bits), ir.Constant(_INTS, [0xFF] * LANES)), floats)
-        values = builder.fadd(builder.fmul(values, _splat(builder, args[4])), _splat(builder, args[5]))
-        store = builder.store(values, address(context, builder, out, args[0], args[2], LANES, floats), align=4 * LANES)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-        return context.get_dummy_value()
-
-    return types.void(out, pixels, types.int64, types.int32, types.float32, types.float32), emit
-
-
-@intrinsic
-def pack_rgb(_: Any, pixels: Any, to: Any, source: Any, at: Any, reverse: Any) -> Any:
-    """Store 16 pixels of three bytes each as packed pixels."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        triples, quads = ir.VectorType(ir.IntType(8), 3 * LANES), ir.VectorType(ir.IntType(32), 4 * LANES)
-        loaded = builder.load(address(context, builder, source, args[2], args[3], 3 * LANES, triples), align=1)
-        lanes = [3 * (byte // 4) + min(byte % 4, 2) for byte in range(4 * LANES)]
-        packed = builder.bitcast(builder.shuffle_vector(loaded, loaded, ir.Constant(quads, lanes)), _INTS)
-        packed = builder.select(args[4], _shuffle(builder, packed, packed, list(range(LANES))[::-1]), packed)
-        return _store(context, builder, pixels, args, LANES, packed)
-
-    return types.void(pixels, types.int64, source, types.int64, types.boolean), emit
+@inline
+def fill_with(values: NDArray[Any], value: int) -> None:
+    """`values[:] = value`, which would take numba far longer to compile."""
+    for at in range(len(values)):
+        values[at] = value

@@ -3,12 +3,14 @@
 import io
 import struct
 import zlib
+from functools import partial
 
 import numpy as np
 import PIL.Image
 
 from dali_torch.formats import png
-from dali_torch.formats.jpeg import crop
+from dali_torch.formats.jpeg import crop, progressive
+from dali_torch.formats.jpeg.header import SCANS
 
 
 def picture(height, width, seed=0, mode="RGB"):
@@ -37,8 +39,9 @@ def pillow(data, mode="RGB"):
 
 def cropped(data, header, table, box):
     """Our decoder's pixels, in a buffer that is no longer than it asks for. None if it refuses."""
-    needed = crop.decode(data, header, table, box, np.empty(0, np.uint8))
-    if needed == crop.UNFIT or crop.decode(data, header, table, box, buffer := np.empty(needed, np.uint8)) != needed:
+    decode = partial(progressive.decode, data, header) if header[SCANS] else partial(crop.decode, data, header, table)
+    needed = decode(box, np.empty(0, np.uint8))
+    if needed == crop.UNFIT or decode(box, buffer := np.full(needed, 0xA5, np.uint8)) != needed:
         return None
     height, width = box[2:] - box[:2]
     return buffer[: 4 * height * width].reshape(height, width, 4)[..., :3]

@@ -1,5 +1,6 @@
 import random
 import tarfile
+from itertools import product
 
 import numpy as np
 import PIL.Image
@@ -30,18 +31,19 @@ def any_picture(rng, mode="RGB"):
 
 
 @pytest.mark.parametrize(
-    "restart", [{}, {"restart_marker_rows": 1}, *({"restart_marker_blocks": n} for n in (1, 3, 7))]
+    "scans",
+    [{}, {"progressive": True}, {"restart_marker_rows": 1}, *({"restart_marker_blocks": n} for n in (1, 3, 7, 17))],
 )
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("layout", ["grey", "4:4:4", "4:2:2", "4:2:0"])
-def test_a_crop_is_bit_identical_to_a_full_decode(layout, optimize, restart, monkeypatch):
+def test_a_crop_is_bit_identical_to_a_full_decode(layout, optimize, scans, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.MAXBLOCK", 1 << 20)  # Optimising needs room for the whole file.
-    rng = random.Random(repr((layout, optimize, restart)))
-    options = {"optimize": optimize, **restart} | ({} if layout == "grey" else {"subsampling": layout})
+    rng = random.Random(repr((layout, optimize, scans)))
+    options = {"optimize": optimize, **scans} | ({} if layout == "grey" else {"subsampling": layout})
     for _ in range(20):
         image = any_picture(rng, "L" if layout == "grey" else "RGB")
         encoded = encode(image, quality=rng.choice([1, 20, 75, 95, 100]), **options)
-        assert bool(read_header(array(encoded))[RESTART]) == bool(restart)
+        assert bool(read_header(array(encoded))[RESTART]) == ("restart" in repr(scans))
         check_crops(encoded, rng)
 
 
@@ -60,6 +62,13 @@ def test_the_hardest_edges_and_steps_of_sixteen_bits():
     noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 2, (64, 64, 3), np.uint8) * 255)
     for options in ({"quality": 100}, {"quality": 1}, {"qtables": [[300] * 64] * 2}):
         check_crops(encode(noise, subsampling=0, **options), random.Random(0))
+    check_crops(encode(noise.resize((32, 32)), subsampling=0, quality=100, progressive=True), random.Random(0))
+
+
+def test_a_scan_in_which_a_wrong_start_never_falls_into_step():
+    """In a flat picture every MCU has the same few bits."""
+    for mode, size in product(("RGB", "L"), ((333, 217), (64, 900))):
+        check_crops(encode(PIL.Image.new(mode, size, "grey")), random.Random(0))
 
 
 def test_coefficients_that_no_picture_has_are_left_to_libjpeg():
@@ -78,12 +87,16 @@ def test_the_public_imagenet_sample(public_data):
         if read_header(array(encoded))[SCAN]:
             check_crops(encoded, rng, boxes=2)
             baseline.append(encoded)
+    for encoded in files[:20]:
+        check_crops(encode(PIL.Image.fromarray(pillow(encoded)), quality=90, progressive=True), rng, boxes=2)
     assert len(baseline) > 0.9 * len(files)
 
 
-SOUND = encode(picture(40, 70))
+SOUND, PROGRESSIVE = encode(picture(40, 70)), encode(picture(40, 70), progressive=True)
 UNFIT = {
-    "progressive": encode(picture(40, 70), progressive=True),
+    "progressive, with restart markers": encode(picture(40, 70), progressive=True, restart_marker_rows=1),
+    "progressive, without its last scan": PROGRESSIVE[: PROGRESSIVE.rindex(b"\xff\xda")] + b"\xff\xd9",
+    "progressive, cut short": PROGRESSIVE[:-20],
     "CMYK": encode(picture(40, 70, mode="CMYK")),
     "stored as RGB": encode(picture(40, 70), keep_rgb=True),
     "4:1:1": simplejpeg.encode_jpeg(np.array(picture(40, 70)), colorsubsampling="411"),

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from dali_torch.cache.tables import TableStore
-from dali_torch.formats.jpeg.header import HEIGHT, SCAN, WIDTH, read_header
+from dali_torch.formats.jpeg.header import HEIGHT, SCAN, SCANS, WIDTH, read_header
 from dali_torch.formats.jpeg.seek import build_table
 from dali_torch.formats.jpeg.tiles import pack
 from dali_torch.images.render import render
@@ -46,20 +46,21 @@ def jpegs(count, seed):
         [("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)], *[(0, 1, 3)] * 2
     ):
         image = picture(rng.randint(1, 24), rng.randint(1, 72), rng.randrange(99), mode)
-        options = {"subsampling": subsampling, "optimize": bool(optimize), "restart_marker_blocks": blocks}
+        scans = {"progressive": True} if optimize == 3 else {"restart_marker_blocks": blocks}
+        options = {"subsampling": subsampling, "optimize": bool(optimize), **scans}
         data = encode(image, quality=rng.choice([5, 30, 90]), **options)
         samples.append((data, build_table(array(data), read_header(array(data)))))
     accepted = 0
     for _ in range(count):
         original, table = rng.choice(samples)
         encoded = original if rng.random() < 0.05 else mutate(rng, original)
-        data = array(encoded + bytes(rng.choice([0, 0, 30_000])))  # Large files take two symbols to a step.
+        data = array(encoded + bytes(rng.choice([0, 0, 30_000])))  # Larger files take two symbols to a step.
         header = read_header(data)
         box = any_box(rng, int(header[HEIGHT]) or 1, int(header[WIDTH]) or 1)
         wrong = mutate(rng, table.tobytes()).ljust(table.nbytes, b"\xff")[: table.nbytes]
         cropped(data, header, array(wrong).view(np.uint64), box)
         pack(data, header, array(wrong).view(np.uint64), box, np.empty(rng.randrange(2000), np.int32))
-        if not header[SCAN] or encoded == original:
+        if not (header[SCAN] or header[SCANS]) or encoded == original:
             continue
         pixels = cropped(data, header, build_table(data, header), box)
         if pixels is None:

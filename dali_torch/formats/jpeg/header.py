@@ -25,7 +25,8 @@ MAX_BLOCKS = 6
 COMPONENT_OF = STEPS + 4  # For each block of an MCU: its component, its DC table and its AC table.
 DC_TABLE_OF = COMPONENT_OF + MAX_BLOCKS
 AC_TABLE_OF = DC_TABLE_OF + MAX_BLOCKS
-_FIELDS = AC_TABLE_OF + MAX_BLOCKS
+SCANS = AC_TABLE_OF + MAX_BLOCKS  # Offset of the first scan's marker; 0 unless it is progressive and otherwise plain.
+_FIELDS = SCANS + 1
 
 
 @inline
@@ -42,7 +43,8 @@ def _symbol_count(data: U8, table: int) -> int:
 
 
 @inline
-def _note_tables(data: U8, at: int, end: int, tables: I64) -> bool:
+def note_tables(data: U8, at: int, end: int, tables: I64) -> bool:
+    """Note where the code counts of a DHT segment's tables are. False if it is malformed."""
     while at + 17 <= end:
         if data[at] & 0xEC:
             return False
@@ -79,37 +81,42 @@ def _is_named(data: U8, at: int, end: int, length: int, name: int) -> bool:
 
 
 @inline
-def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
-    """Lay out the MCU. False unless one sequential scan holds every component, in the frame's order.
-
-    A colour sample must stand for one or two pixels along each axis.
-    """
+def _note_blocks(data: U8, header: I64) -> bool:
+    """Lay out the MCU. False unless it is grey, or a colour sample stands for one or two pixels along each axis."""
     frame, components = header[FRAME], header[COMPONENTS]
-    if frame == 0 or data[frame + 1] == SOF2 or (components != 1 and components != 3):
-        return False
-    if end - at != 4 + 2 * components or data[at] != components or be16(data, end - 3) != 63 or data[end - 1] != 0:
+    if frame == 0 or (components != 1 and components != 3):
         return False
     for component in range(components):
-        factors, choice = data[frame + 11 + 3 * component], data[at + 2 + 2 * component]
+        factors, steps = data[frame + 11 + 3 * component], data[frame + 12 + 3 * component]
         across, down = (factors >> 4, factors & 15) if components > 1 else (1, 1)
-        if data[at + 1 + 2 * component] != data[frame + 10 + 3 * component] or choice & 0xCC:
-            return False
-        most, steps = 1 if component else 2, data[frame + 12 + 3 * component]
+        most = 1 if component else 2
         if not (0 < across <= most and 0 < down <= most) or steps > 3 or header[STEPS + steps] == 0:
             return False
-        dc, ac = choice >> 4, 4 + (choice & 3)
-        if tables[dc] == 0 or tables[ac] == 0:
-            return False
-        header[TABLES + dc], header[TABLES + ac] = tables[dc], tables[ac]
         header[MCU_WIDTH], header[MCU_HEIGHT] = max(header[MCU_WIDTH], 8 * across), max(header[MCU_HEIGHT], 8 * down)
         for _ in range(across * down):
-            block = header[BLOCKS]
-            header[COMPONENT_OF + block], header[DC_TABLE_OF + block], header[AC_TABLE_OF + block] = component, dc, ac
+            header[COMPONENT_OF + header[BLOCKS]] = component
             header[BLOCKS] += 1
     header[MCU_ROWS] = -(-header[HEIGHT] // header[MCU_HEIGHT])
     header[MCU_COLUMNS] = -(-header[WIDTH] // header[MCU_WIDTH])
     # libjpeg upsamples pictures under 5 pixels wide in another way.
     return header[HEIGHT] > 0 and header[WIDTH] > header[MCU_WIDTH] // 16 * 4
+
+
+@inline
+def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
+    """Note each block's Huffman tables. False unless this scan holds all of every component, in the frame's order."""
+    components = header[COMPONENTS]
+    if end - at != 4 + 2 * components or data[at] != components or be16(data, end - 3) != 63 or data[end - 1] != 0:
+        return False
+    for block in range(header[BLOCKS]):
+        component = header[COMPONENT_OF + block]
+        name, choice = data[at + 1 + 2 * component], data[at + 2 + 2 * component]
+        dc, ac = choice >> 4, 4 + (choice & 3)
+        if name != data[header[FRAME] + 10 + 3 * component] or choice & 0xCC or tables[dc] == 0 or tables[ac] == 0:
+            return False
+        header[TABLES + dc], header[TABLES + ac] = tables[dc], tables[ac]
+        header[DC_TABLE_OF + block], header[AC_TABLE_OF + block] = dc, ac
+    return True
 
 
 @kernel
@@ -129,7 +136,7 @@ def read_header(data: U8) -> I64:
             header[FRAME], header[COMPONENTS] = at, data[at + 9]
             header[HEIGHT], header[WIDTH] = be16(data, at + 5), be16(data, at + 7)
         elif marker == DHT:
-            if not _note_tables(data, at + 4, end, tables):
+            if not note_tables(data, at + 4, end, tables):
                 break
         elif marker == DQT:
             if not _note_steps(data, at + 4, end, header):
@@ -141,10 +148,13 @@ def read_header(data: U8) -> I64:
         elif marker == DRI and end - at == 6:
             header[RESTART] = be16(data, at + 4)
         elif marker == SOS:
-            if _note_scan(data, at + 4, end, tables, header):
-                # How libjpeg tells YCbCr from RGB.
-                ycbcr = jfif or transform == 1 or (transform < 0 and data[header[FRAME] + 10] != ord("R"))
-                header[SCAN] = end if ycbcr or header[COMPONENTS] == 1 else 0
+            # How libjpeg tells YCbCr from RGB.
+            ycbcr = jfif or transform == 1 or (transform < 0 and data[min(header[FRAME] + 10, end - 1)] != ord("R"))
+            if _note_blocks(data, header) and (ycbcr or header[COMPONENTS] == 1):
+                if data[header[FRAME] + 1] == SOF2:
+                    header[SCANS] = 0 if header[RESTART] else at
+                elif _note_scan(data, at + 4, end, tables, header):
+                    header[SCAN] = end
             break
         elif not (0xE0 <= marker <= 0xEF or marker == 0xFE):
             break

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from dali_torch.formats.jpeg.header import HEIGHT, MCU_HEIGHT, MCU_ROWS, MCU_WIDTH, SCAN, WIDTH
-from dali_torch.formats.jpeg.seek import row_entries, tile_mcus
-from dali_torch.native.jit import I64, U64, inline, kernel
+from dali_torch.formats.jpeg.header import HEIGHT, MCU_HEIGHT, MCU_WIDTH, WIDTH
+from dali_torch.formats.jpeg.seek import tile_mcus
+from dali_torch.native.jit import I64, inline, kernel
 
 # A region is one int64 array. It has MCU rows [FIRST_ROW, STOP_ROW), and in each COLUMNS MCUs from tile FIRST_TILE on.
 FIRST_ROW, STOP_ROW, FIRST_TILE, COLUMNS = range(4)
@@ -24,11 +24,9 @@ def _cover(start: int, stop: int, extent: int, mcu: int) -> tuple[int, int]:
 
 
 @kernel
-def region_of(header: I64, table: U64, box: I64) -> I64:
-    """The region of `box` (top, left, bottom, right). Empty if the table or the box does not fit the picture."""
+def region_of(header: I64, box: I64) -> I64:
+    """The region of `box` (top, left, bottom, right). Empty if the box is not inside the picture."""
     region = np.empty(FIELDS, np.int64)
-    if header[SCAN] == 0 or len(table) != header[MCU_ROWS] * row_entries(header):
-        return region[:0]
     if not (0 <= box[0] < box[2] <= header[HEIGHT] and 0 <= box[1] < box[3] <= header[WIDTH]):
         return region[:0]
     region[FIRST_ROW], region[STOP_ROW] = _cover(box[0], box[2], header[HEIGHT], header[MCU_HEIGHT])

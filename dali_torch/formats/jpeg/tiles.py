@@ -10,7 +10,16 @@ import numpy as np
 from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg import region as part
 from dali_torch.formats.jpeg.dct import ZIGZAG
-from dali_torch.formats.jpeg.seek import bits_until, position_of, restart, restarts_at, restore, row_entries, tile_mcus
+from dali_torch.formats.jpeg.seek import (
+    bits_until,
+    fits,
+    position_of,
+    restart,
+    restarts_at,
+    restore,
+    row_entries,
+    tile_mcus,
+)
 from dali_torch.native.jit import I32, I64, U8, U64, copy_bytes, inline, kernel
 
 # The length of the pack, the blocks of an MCU, the MCUs of a tile and between restarts, and the width of the box.
@@ -52,8 +61,11 @@ def pack(data: U8, header: I64, table: U64, box: I64, out: I32) -> tuple[int, in
     All are 0 if `table` is not this picture's seek table, or `out` is too short. The scan and its Huffman tables are
     not checked here: `build_table` did that.
     """
-    region, nothing = part.region_of(header, table, box), (0, 0, 0)
-    if len(region) == 0 or len(out) < TILES:
+    nothing = 0, 0, 0
+    if not fits(header, table) or len(out) < TILES:
+        return nothing
+    region = part.region_of(header, box)
+    if len(region) == 0:
         return nothing
     for field in range(part.FIELDS):
         out[field] = region[field]

@@ -15,7 +15,7 @@ from dali_torch.batch.columns import describe
 from dali_torch.batch.deferred import Target
 from dali_torch.batch.memory import Allocate
 from dali_torch.errors import CannotDecode
-from dali_torch.formats.jpeg.dct import butterfly
+from dali_torch.formats.jpeg.dct import COSINES
 from dali_torch.images.gpu import packing
 from dali_torch.images.gpu.packing import (
     BLOCK_WORDS,
@@ -38,9 +38,7 @@ from dali_torch.storage.readahead import copy_ranges
 LANES = {"tiles": 32, "rows": 128, "pixels": 256}
 _MOST_PROGRAMS = 128  # For one picture.
 _MOST_PICTURES = 1 << 12  # In a group.
-# What the inverse DCT multiplies each of 8 frequencies by, for each of its 8 outputs.
-_COSINES = np.array(butterfly(*np.eye(9, 8, dtype=np.int32)))  # The last row is the bias.
-_HEAD_WORDS = _COSINES.size + 8 * _MOST_PICTURES  # Room for the places too, and to align the blocks.
+_HEAD_WORDS = COSINES.size + 8 * _MOST_PICTURES  # Room for the places too, and to align the blocks.
 _CHECKS, _CHECKED_CALLS = 4, 3  # Several calls, since a bad sample has a call's work done again.
 _one_workspace = threading.Lock()
 
@@ -89,7 +87,7 @@ class DeviceDecoder:
         from dali_torch.images.gpu import kernels
 
         (staging, sizes, blocks), (channels, height, width) = group, self.shape
-        places, halves, total = space[_COSINES.size :], space.view(torch.int16), int(sizes[:, BLOCKS].sum())
+        places, halves, total = space[COSINES.size :], space.view(torch.int16), int(sizes[:, BLOCKS].sum())
         space[: len(staging)].copy_(staging, non_blocking=True)
 
         def grid(work: int, lanes: str) -> tuple[int, int]:
@@ -135,12 +133,12 @@ def _staged(words: Tensor, starts: I64, sizes: I64, pin: bool) -> _Group:
     The workspace holds, in turn: the cosines, the `places` that say where each picture's parts are, the packed crops,
     the blocks of coefficients, and the decoded pixels.
     """
-    packs, sent = _laid_out(sizes[:, WORDS], _COSINES.size + 6 * len(sizes))
+    packs, sent = _laid_out(sizes[:, WORDS], COSINES.size + 6 * len(sizes))
     blocks, blocks_end = _laid_out(sizes[:, BLOCKS] * BLOCK_WORDS, -(-sent // BLOCK_WORDS) * BLOCK_WORDS)
     pixels = np.where(sizes[:, TILES], _laid_out(sizes[:, PIXELS], blocks_end)[0], packs)
     places = packs, packs + sizes[:, FILTER], sizes[:, TILES], blocks, pixels, sizes[:, PIXELS]
     staging = torch.empty(sent, dtype=torch.int32, pin_memory=pin)
-    staging.numpy()[: packs[0]] = np.append(_COSINES, np.stack(places, 1))
+    staging.numpy()[: packs[0]] = np.append(COSINES, np.stack(places, 1))
     source, target = (tensor.numpy().reshape(-1).view(np.uint8) for tensor in (words, staging))
     copy_ranges(source, 4 * starts, 4 * sizes[:, WORDS], target, 4 * packs)
     return _Group(staging, sizes, int(blocks[0]))

@@ -16,7 +16,7 @@ from dali_torch.images.joint.colours import join_planes
 from dali_torch.images.joint.memory import flat_view
 from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.rescale import UNCHANGED
-from dali_torch.images.render import HEIGHT, LEFT, PIXEL_BYTES, TOP, WIDTH, render, unpack
+from dali_torch.images.render import HEIGHT, LEFT, PIXEL_BYTES, TOP, WIDTH, render, stream_channel, unpack
 from dali_torch.images.window import (
     FILTER,
     FLIP,
@@ -31,7 +31,7 @@ from dali_torch.images.window import (
     Window,
 )
 from dali_torch.native.jit import F32, I64, U8, U32, Mask, inline, kernel
-from dali_torch.native.vector import LANES, stream_channel
+from dali_torch.native.vector import LANES
 
 _SPARE = 256  # Pixels. They let a resize read whole vectors at the end of the last row.
 
@@ -206,7 +206,7 @@ def _unpack_rows(pixels: U32, width: int, rescale: F32, out: NDArray[Any], plane
             if out.itemsize == 4 and line.ctypes.data % (4 * LANES) == 0:
                 streamed = width // LANES * LANES
                 for at in range(0, streamed, LANES):
-                    stream_channel(line, source, at, np.int32(channel), scale, shift)
+                    stream_channel(line, source, at, channel, scale, shift)
             rest, values = line[streamed:], source[streamed:]
             for at in range(len(values)):
                 rest[at] = np.float32(np.int32(values[at] >> np.uint32(8 * channel)) & 0xFF) * scale + shift

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from dali_torch.native.jit import F32, I32, U8, U32, inline, kernel
-from dali_torch.native.vector import LANES, add_pairs, load_bytes, load_ints, splat, store_bytes, to_level
+from dali_torch.native.vector import LANES, Array, Value, shuffle, traced
 
 PILLOW_LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
 TENSOR_LUMA = (0.2989, 0.587, 0.114)
@@ -194,26 +194,34 @@ def _frame(image: U8, repeat: int, framed: U32) -> None:
             framed[y * pitch + min(x, _BORDER - 1)], line[width + x] = line[0] * repeat, line[width - 1] * repeat
 
 
-@inline
-def _weighted(source: U8, places: I32, pixel: Any, pitch: int, weights: I32, spread: I32, reach: int) -> Any:
-    """The 4 x 4 pixels around a place, each times its weight, and summed down the columns."""
-    at, across, down = places[0, pixel], places[1, pixel], places[2, pixel]
-    total = splat(np.int32(0))
-    for tap in range(2 - reach, 2 + reach):
-        total = total + load_bytes(source, at + tap * pitch) * weights[np.uint64(4 * down + tap)]
-    return total * load_ints(spread, LANES * across)
+def _add_pairs(left: Value, right: Value) -> Value:
+    """Of the eight packed pixels of two vectors, the four sums of neighbours."""
+    even, odd = np.arange(2 * LANES).reshape(4, 2, 4).swapaxes(0, 1)
+    return shuffle(left, right, even) + shuffle(left, right, odd)
 
 
-@inline
-def _interpolate(
-    source: U8, places: I32, pitch: int, weights: I32, spread: I32, reach: int, bias: int, out: U8
-) -> None:
-    for pixel in range(0, places.shape[1], 4):
-        a = _weighted(source, places, np.uint64(pixel), pitch, weights, spread, reach)
-        b = _weighted(source, places, np.uint64(pixel + 1), pitch, weights, spread, reach)
-        c = _weighted(source, places, np.uint64(pixel + 2), pitch, weights, spread, reach)
-        d = _weighted(source, places, np.uint64(pixel + 3), pitch, weights, spread, reach)
-        store_bytes(out, 4 * pixel, to_level(add_pairs(add_pairs(a, b), add_pairs(c, d)) + bias >> 2 * WARP_BITS))
+def _interpolator(reach: int) -> Any:
+    @traced
+    def interpolate(
+        source: Array, places: Array, row: Value, first: Value, pitch: Value, weights: Array, spread: Array,
+        bias: Value, out: Array,
+    ) -> None:  # fmt: skip
+        """Four pixels, each from the 4 x 4 around its place. `places` has three rows, which are `row` apart."""
+        columns = []
+        for pixel in range(4):
+            at, across, down = (places.load(first + pixel + row * field).astype(np.int64) for field in range(3))
+            taps = range(2 - reach, 2 + reach)
+            rows = (
+                source.load(at + pitch * tap, LANES).astype(np.int32) * weights.load(4 * down + tap) for tap in taps
+            )
+            columns.append(sum(rows, next(rows)) * spread.load(LANES * across, LANES))
+        total = _add_pairs(_add_pairs(*columns[:2]), _add_pairs(*columns[2:]))
+        out.store(4 * first, (total + bias >> 2 * WARP_BITS).clip(0, 255).astype(np.uint8))
+
+    return interpolate
+
+
+_bilinear, _bicubic = _interpolator(1), _interpolator(2)
 
 
 @kernel
@@ -243,9 +251,11 @@ def warp(images: U8, maps: F32, reach: int, weights: I32, spread: I32, fill: U8,
                 places[0, x] = 4 * (rank // PHASES * pitch + column // PHASES)
                 places[1, x], places[2, x] = column & PHASES - 1, rank & PHASES - 1
             if reach == 2:
-                _interpolate(source, places, 4 * pitch, weights, spread, 2, bias, out)
+                for x in range(0, padded, 4):
+                    _bicubic(source, places, padded, x, 4 * pitch, weights, spread, bias, out)
             elif reach == 1:
-                _interpolate(source, places, 4 * pitch, weights, spread, 1, bias, out)
+                for x in range(0, padded, 4):
+                    _bilinear(source, places, padded, x, 4 * pitch, weights, spread, bias, out)
             else:
                 for x in range(width):
                     line[x] = framed[np.uint64((places[0, x] >> 2) + _BORDER * (pitch + 1))]
