@@ -49,6 +49,21 @@ class _Numbers(Items):
     pass
 
 
+class _Rows:
+    """A column of tensors that is being filled. Its rows are cut all at once, which is quicker than indexing each."""
+
+    def __init__(self, column: Tensor) -> None:
+        self.column, self._rows, self._shape, self._dtype = column, column.unbind(), column.shape[1:], column.dtype
+
+    def write(self, row: int, value: Any) -> None:
+        if not isinstance(value, (Tensor, np.ndarray, PIL.Image.Image)):
+            raise Mismatch(row, describe(self._shape, self._dtype), f"a {type(value).__name__}")
+        tensor = as_tensor(value)
+        if tensor.shape != self._shape or tensor.dtype != self._dtype:
+            raise Mismatch(row, describe(self._shape, self._dtype), describe(tensor.shape, tensor.dtype))
+        self._rows[row].copy_(tensor.detach() if tensor.requires_grad else tensor)
+
+
 class Stack:
     """Collates samples as torch would, each as soon as it is made, so that only one need be in memory of its own.
 
@@ -63,13 +78,13 @@ class Stack:
         if not self._row:
             self._columns = map_columns(self._begin, sample)
         try:
-            _walk(self._write, self._columns, sample)
+            _write(self._columns, self._row, sample)
         except Mismatch as mismatch:
             raise Mismatch(self._row, *mismatch.args[1:]) from None
         self._row += 1
 
     def result(self) -> Any:
-        return map_columns(lambda own: default_collate(list(own)) if type(own) is _Numbers else own, self._columns)
+        return map_columns(_finished, self._columns)
 
     def _begin(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -78,29 +93,27 @@ class Stack:
             return _Numbers() if isinstance(value, (bool, int, float, np.number, np.bool_)) else Items()
         first = as_tensor(value)
         memory = self._allocate if first.nbytes >= _LARGE_ROW else private
-        return memory(self._rows, tuple(first.shape), first.dtype, self._channels_last and first.ndim == 3)
-
-    def _write(self, column: Any, value: Any) -> None:
-        if isinstance(column, Items):
-            return column.append(value)
-        if not isinstance(value, (Tensor, np.ndarray, PIL.Image.Image)):
-            raise Mismatch(self._row, describe(column.shape[1:], column.dtype), f"a {type(value).__name__}")
-        tensor = as_tensor(value)
-        if tensor.shape != column.shape[1:] or tensor.dtype != column.dtype:
-            raise Mismatch(self._row, describe(column.shape[1:], column.dtype), describe(tensor.shape, tensor.dtype))
-        column[self._row] = tensor.detach()
+        return _Rows(memory(self._rows, tuple(first.shape), first.dtype, self._channels_last and first.ndim == 3))
 
 
-def _walk(write: Callable[[Any, Any], None], columns: Any, sample: Any) -> None:
-    if isinstance(columns, (Tensor, Items)):
-        return write(columns, sample)
+def _finished(column: _Rows | Items) -> Any:
+    if isinstance(column, _Rows):
+        return column.column
+    return default_collate(list(column)) if type(column) is _Numbers else column
+
+
+def _write(columns: Any, row: int, sample: Any) -> None:
+    if isinstance(columns, _Rows):
+        return columns.write(row, sample)
+    if isinstance(columns, Items):
+        return columns.append(sample)
     keys = columns.keys() if isinstance(columns, dict) else range(len(columns))
     if keys != (
-        sample.keys() if isinstance(sample, Mapping) else isinstance(sample, (tuple, list)) and range(len(sample))
+        range(len(sample)) if isinstance(sample, (tuple, list)) else isinstance(sample, Mapping) and sample.keys()
     ):
-        map_columns(write, columns, sample)  # It raises, and says how they differ.
+        map_columns(lambda *_: None, columns, sample)  # It raises, and says how they differ.
     for key in keys:
-        _walk(write, columns[key], sample[key])
+        _write(columns[key], row, sample[key])
 
 
 def stack(samples: Sequence[Any], allocate: Allocate, channels_last: bool) -> Any:

@@ -62,16 +62,16 @@ class Seeder:
         """Gives a function that seeds them all. Afterwards nothing that any thread has drawn is drawn again."""
         own, shared = self._own, global_generators(self._device)
         saved: list[tuple[Generator, Any]] = []
+        salted = [*((each, 0) for each in shared), *own]
 
         def seed(key: int) -> None:
-            keyed = [*((each, key) for each in shared), *((each, key ^ salt) for each, salt in own)]
-            first = not saved
-            for generator, value in keyed:
-                if first:  # In one step, so that no other thread draws from the state once it has been saved.
-                    state, _ = map(methodcaller("__call__"), (generator.get_state, partial(generator.seed, value)))
-                    saved.append((generator, state))
-                else:
-                    generator.seed(value)
+            if saved:
+                for generator, salt in salted:
+                    generator.seed(key ^ salt)
+                return
+            for generator, salt in salted:  # In one step, so that no other thread draws from a state once it is saved.
+                state, _ = map(methodcaller("__call__"), (generator.get_state, partial(generator.seed, key ^ salt)))
+                saved.append((generator, state))
 
         with _borrowing.own:
             try:
