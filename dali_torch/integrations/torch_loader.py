@@ -6,6 +6,7 @@ deals them. Where the loader would only stack the samples again, it is handed ea
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -40,6 +41,7 @@ from dali_torch.storage.readahead import budget
 
 # A wrapper may make several passes in one epoch of torch's loader. Workers agree on the first, and count on alone.
 _next_turns: weakref.WeakKeyDictionary[Any, dict[PassCounter, Turn]] = weakref.WeakKeyDictionary()
+_planned: weakref.WeakKeyDictionary[Any, BatchMaker] = weakref.WeakKeyDictionary()
 
 
 class Surroundings(NamedTuple):
@@ -94,9 +96,20 @@ def items(reader: Reader, indexes: Sequence[int], fetch: Fetch | None = None) ->
     output = Output.ITEMS if fetch is None else Output.BATCH if fetch.stacks else Output.SAMPLES
     sent = output is Output.BATCH and get_worker_info() is not None
     draws = Draws.at(draw_seed(), np.arange(len(ids))) if fetch else Draws.at(0, ids)
-    made = BatchMaker(reader, Target(output=output)).make(Request(ids), draws, shared if sent else private)
+    made = _maker(reader, Target(output=output), fetch).make(Request(ids), draws, shared if sent else private)
     Replacements(len(reader)).report(made.replaced)
     return [_whole(made.batch, sent)] if output is Output.BATCH else samples(made.batch)
+
+
+def _maker(reader: Reader, target: Target, fetch: Fetch | None) -> BatchMaker:
+    """A worker plans the transforms once an epoch. In the user's own process they may change between two batches."""
+    if fetch is None or get_worker_info() is None:
+        return BatchMaker(reader, target)
+    if fetch.fetcher not in _planned:
+        _planned[fetch.fetcher] = BatchMaker(reader, target)
+    maker = copy.copy(_planned[fetch.fetcher])
+    maker.reader = reader
+    return maker
 
 
 def _whole(batch: Any, sent: bool) -> Whole:
