@@ -325,7 +325,8 @@ def flatten(features: Any) -> tuple[list[Feature], Structure]:
     def number(leaf: Any) -> int:
         if not isinstance(leaf, Int64 | Float32 | Bytes | Raw | Derived | Record):
             raise TypeError(
-                f"features holds {leaf!r}. Use Int64, Float32, Bytes, Raw, Image or Record, as dt.Int64(key)."
+                f"features holds {leaf!r}. Use Int64, Float32, Bytes, Text, Json, Tensor, Raw, Image or Record, as"
+                " dt.Int64(key)."
             )
         flat.append(leaf)
         return len(flat) - 1

@@ -128,6 +128,8 @@ def from_bytes(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> torch.Ten
 
 
 def _text(value: Any) -> Any:
+    if value is None:  # A null in a Parquet list.
+        return None
     return value.decode().removeprefix("\ufeff") if isinstance(value, bytes) else list(map(_text, value))
 
 

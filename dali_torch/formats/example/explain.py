@@ -11,7 +11,7 @@ from dali_torch.formats.contents import Contents, Malformed, Stored, read_conten
 
 NOT_AN_EXAMPLE = "it is not a valid tf.train.Example. To get the payloads unparsed, use features=dt.Record()."
 _NOUNS = {Bytes: "string", Float32: "float", Int64: "integer"}
-_READERS: dict[type, str] = {Blob: "Image"}
+_READERS: dict[type, str] = {Blob: "Image", Bytes: "Bytes or Text"}
 _MAX_KEYS = 50
 
 
