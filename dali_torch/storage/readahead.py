@@ -11,15 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from dali_torch.environment import positive_number
 from dali_torch.native.jit import I32, I64, U8, Mask, copy_bytes, kernel
 from dali_torch.native.shared import SharedMemory
-from dali_torch.order.schedule import Schedule
 from dali_torch.storage.files import File
+
+if TYPE_CHECKING:  # It imports torch, which `dali-torch index` does without.
+    from dali_torch.order.schedule import Schedule
 
 BLOCK_BYTES = 2 << 20
 FETCH_THREADS = 32
