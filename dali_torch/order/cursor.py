@@ -97,16 +97,20 @@ class Cursor:
 
     def leading(self) -> tuple[Pass | None, bool]:
         """The training loop's pass, and whether that is sure. It is the latest, unless that interrupts another."""
-        if len(self.passes) < 2:
-            return (self.passes[0] if self.passes else None), True
+        if not self.passes:
+            return None, True
         *earlier, latest = self.passes
-        # An iterator that was asked for one batch by `next`, and kept, is no loop.
-        loops = [each for each in earlier if each.looped or each.steps > 1 or (latest.closed and latest.steps == 1)]
-        if not loops or (latest.running and latest.steps > 1):
+        if latest.running and latest.steps > 1:  # It has become a loop itself.
             return latest, True
-        if latest.running:
-            return (loops[-1], True) if loops[-1].looped else (latest, False)
-        return (loops[-1], True) if loops[-1].interruptions < 2 else (latest, False)
+        # An iterator that was asked for one batch by `next`, and kept, is no loop. But it outranks one that has gone.
+        was_a_look = latest.closed and latest.steps == 1
+        loops = [each for each in earlier if each.looped or each.steps > 1 or was_a_look]
+        if not loops:
+            return latest, True
+        interrupted = loops[-1]
+        # A `for` statement outranks a single step. A loop that two whole passes have overtaken may have been abandoned.
+        goes_on = interrupted.looped if latest.running else interrupted.interruptions < 2
+        return (interrupted, True) if goes_on else (latest, False)
 
     def _resumes(self, world_size: int, size: int) -> bool:
         """Whether the rest of the restored epoch is still due.

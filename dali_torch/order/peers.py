@@ -121,6 +121,34 @@ def _noted(each: Pass, leading: bool = True) -> _PassNote:
     )
 
 
+class _Standing(NamedTuple):
+    """What a state says of one rank. The last two are of the pass that is under way, if there is one."""
+
+    passes_begun: int
+    seed: int
+    passes_before: int = 0
+    salt: int = 0
+
+
+def _standing(note: _Note, own: _Note, under_way: _PassNote | None) -> _Standing:
+    """Where the rank that wrote `note` is to resume, when this rank is at `own` and inside the pass `under_way`."""
+    theirs = under_way if note is own else under_way and note.counterpart(under_way)
+    if note.generation < own.generation and not theirs:  # An earlier loader wrote it.
+        note, theirs = own, under_way
+    same_split = note.split == own.split
+    begun = note.passes_begun if same_split else 0
+    if under_way and not theirs:  # That rank has yet to begin this pass.
+        if under_way.start:  # The rest of a restored epoch does not count as a pass.
+            return _Standing(begun, note.seed)
+        return _Standing(begun + 1, note.seed, begun, salt_of(note.seed, under_way.split, begun))
+    if not theirs or theirs.complete:
+        # Between passes, that rank may be one ahead or behind. It will have finished as many as this one.
+        level = own.passes_begun + (note.unfinished - own.unfinished if same_split else 0)
+        is_ahead = bool(note.passes) and note.passes[-1].running
+        begun = max(level, begun - is_ahead)
+    return _Standing(begun, note.seed, theirs.passes_before, theirs.salt) if theirs else _Standing(begun, note.seed)
+
+
 class Notes:
     """Tells the same loader on the other ranks which passes this one has made, so that any rank's state holds them all.
 
@@ -188,26 +216,12 @@ class Notes:
         """`state` with each rank's own counts and seeds. A rank that has left no note is taken to be as this one."""
         own, under_way = self._own(cursor), _noted(current) if current else None
         notes = [own if rank == self.identity[1] else note or own for rank, note in enumerate(self._read())]
-        counts, seeds, passes = [], [], []
-        for note in notes:
-            other = under_way if note is own else under_way and note.counterpart(under_way)
-            if note.generation < own.generation and not other:  # An earlier loader wrote it.
-                note, other = own, under_way
-            begun = note.passes_begun if note.split == own.split else 0
-            if under_way and not other:  # It has yet to begin this pass.
-                before = 0 if under_way.start else begun
-                salt = 0 if under_way.start else salt_of(note.seed, under_way.split, before)
-                other, begun = under_way._replace(passes_before=before, salt=salt), begun + (not under_way.start)
-            elif not other or other.complete:  # It may be a pass ahead or behind.
-                alike = own.passes_begun + (note.unfinished - own.unfinished) * (note.split == own.split)
-                begun = max(alike, begun - sum(each.running for each in note.passes[-1:]))
-            counts.append(begun)
-            seeds.append(note.seed)
-            passes.append(other)
+        ranks = [_standing(note, own, under_way) for note in notes]
         order, breaks = state.order, current.breaks if current else own.breaks
         if under_way:
-            earlier, salts = zip(*((each.passes_before, each.salt) for each in passes if each), strict=True)
+            earlier, salts = tuple(rank.passes_before for rank in ranks), tuple(rank.salt for rank in ranks)
             order = replace(order, repeats=(*order.repeats[:-1], Repeat(under_way.start, earlier, salts)))
         # A pass that only some ranks broke off was no epoch.
         epoch = state.epoch - max(breaks - min(note.breaks for note in notes), 0)
-        return replace(state, epoch=epoch, order=order, counts=tuple(counts), seeds=tuple(seeds))
+        counts, seeds = tuple(rank.passes_begun for rank in ranks), tuple(rank.seed for rank in ranks)
+        return replace(state, epoch=epoch, order=order, counts=counts, seeds=seeds)

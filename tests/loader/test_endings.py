@@ -149,7 +149,7 @@ def test_a_failed_copy_that_nobody_asked_for_frees_its_memory_once(tmp_path, mon
     monkeypatch.setattr(Transfer, "send_load", lambda *given: 1 / 0 if next(calls) == 1 else send(*given))
     with dt.DataLoader(data, 64, num_workers=1, persistent_workers=True, seed=0) as loader:
         next(iter(loader))
-        (engine,) = loader._loader._engines
+        (engine,) = loader._loader.engines.started
         engine._loads[0].assembled.exception()
         loader.set_epoch(0)
         assert_same(list(loader), list(dt.DataLoader(data, 64, num_workers=0, seed=0)))

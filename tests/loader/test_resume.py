@@ -141,7 +141,7 @@ def test_too_few_samples_left_for_the_ranks_says_what_to_do(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "Upgrade"),
+        ({"version": 99}, "Upgrade"),
         ({"version": 2}, "damaged"),
         ({"position": -1}, "damaged"),
         ({"position": 13}, "damaged"),

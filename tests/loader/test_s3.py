@@ -205,7 +205,7 @@ def test_a_fetch_that_failed_between_epochs_is_made_again(remote, proxy, budget)
         proxy.reset()
         proxy.inject("denied", None, match="part-3", after=1)
         list(loader)
-        eventually(lambda: next(iter(loader._loader._engines))._ahead._early[1].failed)
+        eventually(lambda: next(iter(loader._loader.engines.started))._ahead._early[1].failed)
         proxy.reset()
         assert sorted(flat(checked(loader.with_info()))) == list(range(SMALL))
 
@@ -328,7 +328,7 @@ def test_many_shards_take_one_listing(bucket, proxy, tmp_path):
 
 
 def staged_bytes(loader):
-    return os.fstat(next(iter(loader._loader._engines))._runner.staging.descriptor).st_blocks * 512
+    return os.fstat(next(iter(loader._loader.engines.started))._runner.staging.descriptor).st_blocks * 512
 
 
 def test_staging_stays_in_the_budget_with_records_larger_than_it(bucket, tmp_path, budget, short_loads):
