@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import math
 import random
 from itertools import pairwise
@@ -63,6 +64,7 @@ CASES = [
     (pa.array([b"ab", b"cd", b"ef"], pa.binary(2)), dt.Bytes("x"), None),
     (pa.array([["a", ""], [], None], pa.large_list(pa.large_string())), dt.Text("x", (None,)), [["a", ""], [], []]),
     ([["a", None], None, ["b", "c"]], dt.Text("x", (2,), "-"), [["a", "-"], ["-", "-"], ["b", "c"]]),
+    ([["a", None, "b"], [None], []], dt.Text("x", (None,)), None),
     ([[1, None], None, [3, 4]], dt.Int64("x", (2,), -1, offset=1), [[2, -1], [-1, -1], [4, 5]]),
     ([[1.0, None], [], None], dt.Float32("x", (None,)), [[1, math.nan], [], []]),
     ([[[1, 2], [3, 4]], [], None], dt.Float32("x", (None, 2)), [[[1, 2], [3, 4]], [], []]),
@@ -125,6 +127,8 @@ def test_a_shuffled_table_has_pyarrows_rows(tmp_path, monkeypatch, codec, versio
         ([1, 300], dt.Raw("x", "uint8", ()), "record 1: .*does not fit"),
         ([0.5], dt.Int64("x"), r"'x' holds floats, which cannot be read as Int64\. Write dt.Float32\('x'\)"),
         ([1], dt.Image("x"), "cannot be read as a picture"),
+        (["a.jpg"], dt.Image("x"), "holds text, which cannot be read as a picture.*ImageList"),
+        ([1], dt.Text("x"), "cannot be read as text or bytes"),
         ([1], dt.Int64("xx"), r"no column of values named 'xx'.*Did you mean 'x'"),
         (pa.array([{"bytes": None, "path": "a.jpg"}]), dt.Image("x"), "record 0: 'x' is null.*only paths"),
     ],
@@ -139,10 +143,48 @@ def test_files_may_differ_in_the_order_and_width_of_columns_only(tmp_path):
     second = saved(tmp_path, {"y": [None], "z": [0], "x": [2.5]}, "b.parquet")
     (batch,) = dt.DataLoader(dt.ParquetDataset([first, second]), 2, num_workers=0)
     assert batch["x"].tolist() == [1, 2.5] and batch["y"] == [["a"], []]
-    with pytest.raises(dt.DataError, match=r"a\.parquet: it has no column of values named 'z'"):
-        dt.ParquetDataset([second, first])
+    assert dt.ParquetDataset([second, first]).features["z"] == dt.Int64("z", (None,))
     with pytest.raises(dt.DataError, match=r"c\.parquet: its column 'x' has another type"):
         dt.ParquetDataset([first, saved(tmp_path, {"x": [[1]]}, "c.parquet")], dt.Int64("x"))
+
+
+def test_files_that_mean_other_things_by_their_numbers_are_refused(tmp_path):
+    def labelled(name, classes):
+        described = {"info": {"features": {"label": {"_type": "ClassLabel", "names": classes}}}}
+        table = pa.table({"label": [0, 1], "id": [0, 1]}, metadata={"huggingface": json.dumps(described)})
+        return saved(tmp_path, table, name)
+
+    files = [labelled("a.parquet", ["cat", "dog"]), labelled("b.parquet", ["dog", "cat"])]
+    with pytest.raises(dt.DataError, match=r"b\.parquet: its column 'label' has other class names than in .*a\.parq"):
+        dt.ParquetDataset(files, dt.Int64("label"))
+    assert rows(dt.ParquetDataset(files, dt.Int64("id"))) == [0, 1, 0, 1]
+    files = [saved(tmp_path, {"t": pa.array([1], pa.timestamp(unit))}, f"{unit}.parquet") for unit in ("ms", "us")]
+    with pytest.raises(dt.DataError, match=r"us\.parquet: its column 't' counts time in another unit.*ms and us"):
+        dt.ParquetDataset(files)
+
+
+@pytest.mark.parametrize("scheme", [None, "http"])
+def test_a_column_that_some_files_lack_is_null_there(cloud, scheme):
+    saved(cloud.folder, {"id": [0, 1], "s": [{"a": 1}] * 2}, "0.parquet")
+    saved(cloud.folder, {"id": [2], "s": [{"a": 2, "b": 5}], "new": [7], "words": [["w"]]}, "1.parquet")
+    path = cloud.uri(scheme, "{0,1}.parquet") if scheme else cloud.folder
+    assert rows(dt.ParquetDataset(path, dt.Int64("new", default=-1))) == [-1, -1, 7]
+    features = dt.Int64("s.a"), dt.Int64("s.b", default=0), dt.Text("words", (None,))
+    (batch,) = dt.DataLoader(dt.ParquetDataset(path, features), 3, num_workers=0)
+    assert list(map(plain, batch)) == [[1, 1, 2], [0, 0, 5], [[], [], ["w"]]]
+    for feature, message in [(dt.Int64("new"), "Other files have it"), (dt.Int64("now", default=0), "named 'now'")]:
+        with pytest.raises(dt.DataError, match=message):
+            dt.ParquetDataset(path, feature)
+
+
+def test_inference_keeps_declared_shapes_and_flattens_nothing(tmp_path):
+    tensors = np.arange(12).reshape(2, 2, 3)
+    columns = {"hub": tensors.tolist(), "arrow": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)}
+    described = {"info": {"features": {"hub": {"_type": "Array2D", "shape": [2, 3], "dtype": "int64"}}}}
+    table = pa.table(columns | {"deep": [[[[1], [2, 3]]]] * 2}, metadata={"huggingface": json.dumps(described)})
+    with pytest.warns(UserWarning, match="'deep' is left out"):
+        (batch,) = dt.DataLoader(dt.ParquetDataset(saved(tmp_path, table)), 2, num_workers=0)
+    assert {key: column.tolist() for key, column in batch.items()} == dict.fromkeys(columns, tensors.tolist())
 
 
 def test_damage(tmp_path):

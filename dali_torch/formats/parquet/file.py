@@ -128,7 +128,7 @@ class Pieces(io.RawIOBase):
                     self._spans[-1][1] = max(self._spans[-1][1], stop)
                 else:
                     self._spans.append([start, stop])
-            block = max(READ_WHOLE // 2 // len(self._columns), BLOCK_BYTES) if self._file.remote else BLOCK_BYTES
+            block = max(READ_WHOLE // 2 // max(len(self._columns), 1) * self._file.remote, BLOCK_BYTES)
             options = {"buffer_size": 0 if whole else block, "pre_buffer": False}
             opened = pq.ParquetFile(self, metadata=metadata, page_checksum_verification=True, **options)
             paths = [metadata.schema.column(number).path for number in self._columns]

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dali_torch.batch.features import Blob, Float32, Int64, Raw, ValueList, value_count
+from dali_torch.batch.features import Blob, Bytes, Float32, Int64, Raw, ValueList, value_count
 from dali_torch.errors import BadRow
 from dali_torch.formats import values
 from dali_torch.formats.parquet.schema import STRINGS, Leaf
@@ -23,11 +23,12 @@ from dali_torch.formats.values import ABSENT
 from dali_torch.native.jit import I64, U8, kernel, load_le32
 from dali_torch.storage.readahead import copy_ranges
 
-_HOLE, _TOO_LARGE = -2, -3
+_HOLE, _TOO_LARGE, _TOO_LONG = -2, -3, -4
 PREFIX = 4
 _FAULTS = {
     _HOLE: "has a null inside its list. Float32 reads that as NaN, and with a fixed shape a single default= fills it",
-    _TOO_LARGE: "holds an integer that does not fit in int64, or over 2 GiB. Read such an integer with Raw and uint64",
+    _TOO_LARGE: "holds an integer that does not fit the feature's type. Read it with Raw and the column's own type",
+    _TOO_LONG: "holds over 2 GiB. Store less in one row",
 }
 
 
@@ -66,8 +67,18 @@ class Column:
     def _floats(self) -> bool:
         return self.feature.dtype.is_floating_point if isinstance(self.feature, Raw) else type(self.feature) is Float32
 
+    @property
+    def _keeps_nulls(self) -> bool:
+        """Whether a null inside a list comes as None."""
+        return bool(self.leaf.lengths) and isinstance(self.feature, Bytes) and self.feature.default is None
+
     def strings(self, batch: pa.RecordBatch) -> Iterator[Strings]:
-        array, levels = _flattened(batch.column(self.leaf.names[0]), self.leaf.names[1:])
+        try:
+            array, levels = _flattened(batch.column(self.leaf.names[0]), self.leaf.names[1:])
+        except KeyError:  # This file lacks the column.
+            nulls = _strings(b"", np.zeros(len(batch) + 1, np.int64), np.full(len(batch), ABSENT))
+            yield from [nulls] * (self.overhead // PREFIX)
+            return
         bounds = np.arange(len(array) + 1)
         for level in reversed(levels):
             inner, bounds = bounds, bounds[_bounds(level)]
@@ -78,7 +89,10 @@ class Column:
         if len(levels) > 1:
             yield _strings(np.diff(inner), _bounds(levels[0]) * 8, codes)
         if levels and not self.numeric:
-            yield _strings(np.diff(offsets), bounds * 8, codes)
+            sizes = np.diff(offsets)
+            if array.null_count and self._keeps_nulls:
+                sizes[array.is_null().to_numpy(zero_copy_only=False)] = ABSENT
+            yield _strings(sizes, bounds * 8, codes)
         yield _strings(data, offsets[bounds], codes)
 
     def _values(self, array: Any) -> tuple[Any, I64, list[tuple[int, Any]]]:
@@ -87,13 +101,14 @@ class Column:
         default: Any = getattr(self.feature, "default", None)
         filled = in_list and default is not None and not isinstance(default, tuple)
         nulls = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
-        if nulls is not None and not (filled or (in_list and self.numeric and self._floats)):
+        if nulls is not None and not (filled or self._keeps_nulls or (in_list and self.numeric and self._floats)):
             faults.append((_HOLE if in_list else ABSENT, nulls))
         if not self.numeric:
             array = array.cast(pa.large_binary())
-            _, offsets, data = (array.fill_null(default) if filled and nulls is not None else array).buffers()
-            start = 0 if filled and nulls is not None else array.offset
-            return data or b"", np.frombuffer(offsets, np.int64, len(array) + 1, 8 * start), faults
+            if in_list and nulls is not None:
+                array = array.fill_null(default if filled else b"")
+            _, offsets, data = array.buffers()
+            return data or b"", np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset), faults
         if pa.types.is_temporal(array.type):
             array = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
         elif pa.types.is_boolean(array.type) or pa.types.is_null(array.type):
@@ -155,9 +170,13 @@ class Column:
             strings = values.strings(self.feature, found.data, found.starts[present], found.sizes[present])
             return strings, np.where(present, 1, ABSENT)
         sizes, counts = _joined(lengths).view(np.int64), _counts(lengths, 8)
+        nulls, sizes = np.flatnonzero(sizes < 0), np.maximum(sizes, 0)
         before = np.maximum(found.sizes, 0).cumsum() - np.maximum(found.sizes, 0)
         starts = np.repeat(found.starts - before, np.maximum(counts, 0)) + sizes.cumsum() - sizes
-        return values.strings(self.feature, found.data, starts, sizes), counts
+        strings = values.strings(self.feature, found.data, starts, sizes)
+        for place in nulls.tolist():
+            strings[place] = None
+        return strings, counts
 
     def _absence(self, row: int) -> str:
         advice = "Give it a default= or shape=(None,)."
@@ -180,7 +199,7 @@ def _flattened(array: Any, names: Sequence[str]) -> tuple[Any, list[I64]]:
         elif pa.types.is_map(kind):
             array = array.cast(pa.list_(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
         elif pa.types.is_struct(kind):
-            array = pc.struct_field(array, [kind.get_field_index(next(fields))])
+            array = pc.struct_field(array, [kind.get_field_index(kind.field(next(fields)).name)])
         elif pa.types.is_nested(kind):
             levels.append(array.value_lengths().fill_null(ABSENT).to_numpy().astype(np.int64))
             array = array.flatten()
@@ -194,7 +213,7 @@ def _bounds(counts: Any) -> I64:
 
 def _strings(data: Any, bounds: I64, codes: I64) -> Strings:
     sizes = np.diff(bounds)
-    sizes = np.where(codes < 0, codes, np.where(sizes < 2**31, sizes, _TOO_LARGE))
+    sizes = np.where(codes < 0, codes, np.where(sizes < 2**31, sizes, _TOO_LONG))
     return Strings(np.frombuffer(memoryview(data).toreadonly(), np.uint8), bounds[:-1].copy(), sizes)
 
 

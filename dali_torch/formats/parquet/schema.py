@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -29,11 +30,16 @@ STRINGS = ("text", "bytes")
 
 @dataclass(frozen=True)
 class Leaf:
-    """`names` lead from a column through the fields of its structs. `lengths` has each level of lists' fixed length."""
+    """`names` lead from a column through the fields of its structs. `lengths` has each level of lists' fixed length.
+
+    `unit` is what a time counts, and `shape` that of a tensor which is stored as one flat list.
+    """
 
     names: tuple[str, ...]
     lengths: tuple[int | None, ...]
     kind: str
+    unit: str = ""
+    shape: tuple[int, ...] | None = None
 
     @property
     def key(self) -> str:
@@ -46,7 +52,9 @@ def leaves_of(schema: pa.Schema) -> list[Leaf]:
 
 
 def _leaves(kind: Any, names: tuple[str, ...], lengths: tuple[int | None, ...]) -> Iterator[Leaf]:
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.FixedShapeTensorType) and not lengths and _is_row_major(kind):
+        yield from (replace(leaf, shape=tuple(kind.shape)) for leaf in _leaves(kind.storage_type, names, lengths))
+    elif isinstance(kind, pa.BaseExtensionType):
         yield from _leaves(kind.storage_type, names, lengths)
     elif types.is_dictionary(kind):
         yield from _leaves(kind.value_type, names, lengths)
@@ -59,7 +67,16 @@ def _leaves(kind: Any, names: tuple[str, ...], lengths: tuple[int | None, ...]) 
         yield from _leaves(kind.value_type, names, (*lengths, getattr(kind, "list_size", None)))
     else:
         named = (name for name, tests in _KINDS.items() if any(test(kind) for test in tests))
-        yield Leaf(names, lengths, next(named, str(kind)))
+        unit = "days" if types.is_date32(kind) else "ms" if types.is_date64(kind) else getattr(kind, "unit", "")
+        yield Leaf(names, lengths, next(named, str(kind)), unit)
+
+
+def _is_row_major(tensor: Any) -> bool:
+    return not tensor.permutation or list(tensor.permutation) == sorted(tensor.permutation)
+
+
+class Lacking(ValueError):
+    """A file has no column of the name that a feature gives."""
 
 
 def leaf_for(feature: Feature, leaves: Sequence[Leaf]) -> Leaf:
@@ -70,15 +87,17 @@ def leaf_for(feature: Feature, leaves: Sequence[Leaf]) -> Leaf:
     found = next(filter(None, ([leaf for leaf in leaves if leaf.key == key] for key in keys)), [])
     if len(found) != 1:
         cause = f"it has {len(found)} columns named" if found else "it has no column of values named"
-        raise ValueError(f"{cause} {feature.key!r}. {list_keys(feature.key, {leaf.key for leaf in leaves})}")
+        present = list_keys(feature.key, {leaf.key for leaf in leaves})
+        raise (ValueError if found else Lacking)(f"{cause} {feature.key!r}. {present}")
     leaf, stored = found[0], "lists of " * len(found[0].lengths) + found[0].kind
     if isinstance(feature, Raw):
         fits = ("integers", *("floats",) * feature.dtype.is_floating_point, *STRINGS * (not leaf.lengths))
     else:
-        fits = {Int64: ("integers",), Float32: ("integers", "floats")}.get(type(feature), STRINGS)
+        fits = {Int64: ("integers",), Float32: ("integers", "floats"), Blob: ("bytes",)}.get(type(feature), STRINGS)
     if leaf.kind not in (*fits, "nulls"):
-        reader = "a picture" if isinstance(feature, Blob) else type(feature).__name__
+        reader = {"Blob": "a picture", "Bytes": "text or bytes"}.get(name := type(feature).__name__, name)
         advice = f"Write {feature_for(leaf, False)}." if leaf.kind in _READERS else "Store it as numbers or bytes."
+        advice += " If those are paths, pass them to ImageList." * (isinstance(feature, Blob) and leaf.kind == "text")
         raise ValueError(f"{feature.key!r} holds {stored}, which cannot be read as {reader}. {advice}")
     if getattr(feature, "sequence", False) and not leaf.lengths:
         raise ValueError(f"{feature.key!r} holds {stored}, and not lists. Remove sequence=True.")
@@ -87,7 +106,7 @@ def leaf_for(feature: Feature, leaves: Sequence[Leaf]) -> Leaf:
 
 def feature_for(leaf: Leaf, has_nulls: bool) -> Feature:
     """One that reads every row, with nothing invented but NaN."""
-    kind, lengths = _READERS[leaf.kind], leaf.lengths
+    kind, lengths = _READERS[leaf.kind], leaf.shape or leaf.lengths
     if not lengths:
         if has_nulls and kind is Float32:
             return Float32(leaf.key, default=math.nan)
@@ -102,12 +121,30 @@ def infer(leaves: Sequence[tuple[Leaf, int]], described: dict[str, Any]) -> dict
     features: dict[str, Feature] = {}
     for leaf, nulls in leaves:
         column = described.get(leaf.names[0])
-        if isinstance(column, dict) and column.get("_type") == "Image" and not leaf.lengths:
+        if is_hub_image(column) and not leaf.lengths:
             if leaf.names[1:] == ("bytes",):
                 features[leaf.names[0]] = Bytes(leaf.names[0], (None,)) if nulls else Image(leaf.names[0])
         elif leaf.kind in _READERS:
-            features[leaf.key] = feature_for(leaf, nulls > 0)
+            leaf = replace(leaf, lengths=_declared_shape(column, leaf) or leaf.lengths)
+            if len(leaf.lengths) < 3 or all(leaf.lengths[1:]):
+                features[leaf.key] = feature_for(leaf, nulls > 0)
+            else:
+                cause = f"The column {leaf.key!r} is left out, since a batch cannot hold three levels of lists"
+                warnings.warn(f"{cause} of any length. If it has a shape, give that in features=.", stacklevel=4)
     return features
+
+
+def is_hub_image(column: Any) -> bool:
+    """Of a value in `hub_features`."""
+    return isinstance(column, dict) and column.get("_type") == "Image"
+
+
+def _declared_shape(column: Any, leaf: Leaf) -> tuple[int | None, ...] | None:
+    """That of Hugging Face's `Array2D` and its like, which are stored as lists of any length."""
+    shape = column.get("shape") if isinstance(column, dict) else None
+    if not isinstance(shape, list) or not len(shape) == len(leaf.lengths) > 0:
+        return None
+    return tuple(extent if isinstance(extent, int) and extent > 0 else None for extent in shape)
 
 
 def hub_features(schema: pa.Schema) -> dict[str, Any]:

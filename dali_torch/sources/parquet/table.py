@@ -38,6 +38,7 @@ class _Summary:
     counts: I64
     leaves: list[Leaf]
     digest: bytes
+    classes: dict[str, int]  # A hash of the class names of each column that has them.
 
 
 def _summarise(file: File, cache: BlockCache | None) -> _Summary:
@@ -65,7 +66,10 @@ def _summarise(file: File, cache: BlockCache | None) -> _Summary:
             groups[-1], size = range(groups[-1].start, number + 1), size + int(own[:, _BYTES].sum())
             rows[-1], counts[-1] = rows[-1] + group.num_rows, counts[-1] + own
     table = np.array(counts, np.int64).reshape(len(rows), len(footer.leaves), 4)
-    return _Summary(groups, np.array(rows, np.int64), table, footer.leaves, xxhash.xxh3_64_digest(footer.stored))
+    named = schema.class_names(schema.hub_features(footer.schema))
+    classes = {key: xxhash.xxh3_64_intdigest(ascii(names).encode()) for key, names in named.items()}
+    digest = xxhash.xxh3_64_digest(footer.stored)
+    return _Summary(groups, np.array(rows, np.int64), table, footer.leaves, digest, classes)
 
 
 def _counts(chunk: Any, kind: str) -> tuple[int, int, int, bool]:
@@ -75,6 +79,32 @@ def _counts(chunk: Any, kind: str) -> tuple[int, int, int, bool]:
     nulls = statistics.null_count if statistics is not None and statistics.has_null_count else 0
     shared = any("DICTIONARY" in each or each == "DELTA_BYTE_ARRAY" for each in chunk.encodings)
     return chunk.num_values, chunk.total_uncompressed_size, nulls, shared
+
+
+def _common_leaf(feature: Feature, schemas: dict[tuple[Leaf, ...], File]) -> Leaf:
+    """What a feature reads, given the first file of each schema. If nulls will do for it, some files may lack it."""
+    seen: list[Leaf] = []
+    lacking = []
+    for leaves, file in schemas.items():
+        try:
+            seen.append(schema.leaf_for(feature, leaves))
+        except schema.Lacking as error:
+            lacking.append((str(error), file.uri))
+            continue
+        except ValueError as error:
+            raise DataError(str(error), file.uri) from None
+        key, typed = seen[-1].key, [leaf for leaf in seen if leaf.kind != "nulls"]
+        forms = {(leaf.names, len(leaf.lengths)) for leaf in seen}
+        if len(forms) > 1 or len({leaf.kind in STRINGS for leaf in typed}) > 1:
+            raise DataError(f"its column {key!r} has another type in other files. Use Mix.", file.uri)
+        if len(units := {leaf.unit or "plain numbers" for leaf in typed}) > 1:
+            cause = f"its column {key!r} counts time in another unit than other files ({' and '.join(sorted(units))})"
+            raise DataError(f"{cause}. Write them all with one type.", file.uri)
+    optional = None in getattr(feature, "shape", ()) or getattr(feature, "default", None) is not None
+    if lacking and not (seen and optional):
+        cause, uri = lacking[0]
+        raise DataError(cause + " Other files have it. A default= or shape=(None,) allows for that." * bool(seen), uri)
+    return max(seen, key=lambda leaf: leaf.kind != "nulls")
 
 
 class Table:
@@ -110,30 +140,34 @@ class Table:
         return Run(self.files[place], self.cache, groups, columns, rows, max(int(size), 1))
 
     def columns(self, features: Sequence[Feature]) -> tuple[Column, ...]:
-        """Raises unless every file has what they read."""
-        found: list[list[Leaf]] = [[] for _ in features]
-        schemas = {tuple(each.leaves): file for file, each in zip(self.files[::-1], self._summaries[::-1], strict=True)}
-        for leaves, file in reversed(schemas.items()):
-            for feature, seen in zip(features, found, strict=True):
-                try:
-                    seen.append(schema.leaf_for(feature, leaves))
-                except ValueError as error:
-                    raise DataError(str(error), file.uri) from None
-                forms = {(leaf.names, len(leaf.lengths)) for leaf in seen}
-                if len(forms) > 1 or len({leaf.kind in STRINGS for leaf in seen if leaf.kind != "nulls"}) > 1:
-                    raise DataError(f"its column {seen[-1].key!r} has another type in other files. Use Mix.", file.uri)
-        typed = (max(seen, key=lambda leaf: leaf.kind != "nulls") for seen in found)
-        return tuple(map(Column, features, typed))  # type: ignore[arg-type]
+        """Raises unless the files agree on what they read."""
+        schemas: dict[tuple[Leaf, ...], File] = {}
+        for file, summary in zip(self.files, self._summaries, strict=True):
+            schemas.setdefault(tuple(summary.leaves), file)
+        columns = tuple(Column(feature, _common_leaf(feature, schemas)) for feature in features)  # type: ignore[arg-type]
+        for column in columns:
+            self._check_classes(column.leaf.key)
+        return columns
+
+    def _check_classes(self, key: str) -> None:
+        files: dict[int, File] = {}
+        for file, summary in zip(self.files, self._summaries, strict=True):
+            if key in summary.classes:
+                files.setdefault(summary.classes[key], file)
+        if len(files) > 1:
+            first, other, *_ = files.values()
+            cause = f"its column {key!r} has other class names than in {first.uri}, so a number means another class."
+            raise DataError(f"{cause} Write all files with one ClassLabel.", other.uri)
 
     def leaves(self) -> list[tuple[Leaf, int]]:
-        """The first file's, each with the type and the count of nulls that it has in all files."""
+        """The first file's, each with its type and its count of nulls in all files. A file without it has nulls."""
         found = []
         for leaf in self._summaries[0].leaves:
             alike = [(other, each) for each in self._summaries for other in each.leaves if other.names == leaf.names]
             typed = max(
                 (other for other, _ in alike), key=lambda other: (other.kind != "nulls", other.kind == "floats")
             )
-            untyped = sum(int(each.rows.sum()) for other, each in alike if other.kind == "nulls")
+            untyped = self.count - sum(int(each.rows.sum()) for other, each in alike if other.kind != "nulls")
             found.append((typed, max(int(self._counts(leaf)[:, _NULLS].sum()), untyped)))
         return found
 
