@@ -28,6 +28,7 @@ class Seen(NamedTuple):
     port: int
     path: str
     headers: dict
+    target: str  # The path as it came.
 
 
 class _Listener(ThreadingHTTPServer):
@@ -39,12 +40,16 @@ class _Listener(ThreadingHTTPServer):
 
 
 class Server(ExitStack):
-    """`faults` spoil the next requests for a file's bytes: a status, "short", "stall" or "flip"."""
+    """`faults` spoil the next requests for a file's bytes: a status, "short", "stall" or "flip".
+
+    `longest` caps the bytes of a range, and `page` is sent in place of a missing file.
+    """
 
     def __init__(self, folder, delay=0.0, tls=None):
         super().__init__()
         self.folder, self.delay, self.tls = Path(folder), delay, tls
         self.seen, self.faults, self.sent, self.lock = [], [], 0, threading.Lock()
+        self.longest, self.page = sys.maxsize, None
         self.ranges, self.token, self.signature = True, None, 0  # Raising `signature` expires the links given so far.
 
     def __enter__(self):
@@ -71,6 +76,17 @@ def root(scheme, url):
     return {"gs": "gs://bucket", "az": "az://container", "hf": "hf://datasets/me/set"}.get(scheme, f"{url}/files")
 
 
+def link(uri, url):
+    """Where the server at `url` gives the file that a gs://, az:// or hf:// URI names."""
+    scheme = uri.partition("://")[0]
+    name = quote(uri.removeprefix(f"{root(scheme, url)}/"), safe="")
+    return {
+        "gs": f"{url}/download/storage/v1/b/bucket/o/{name}?alt=media",
+        "az": f"{url}/{ACCOUNT}/container/{name}?sig=testing",
+        "hf": f"{url}/datasets/me/set/resolve/main/{name}",
+    }[scheme]
+
+
 def _generation(file):
     return str(file.stat().st_mtime_ns)
 
@@ -91,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.query, self.body = dict(parse_qsl(query)), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if path == "/_counts":
             return self.json({"gets": len(owner.seen), "bytes": owner.sent})
-        owner.seen.append(Seen(self.server.server_port, unquote(self.path), dict(self.headers)))
+        owner.seen.append(Seen(self.server.server_port, unquote(self.path), dict(self.headers), self.path))
         time.sleep(owner.delay)
         if owner.token and not path.startswith("/signed/") and owner.token not in self.headers.get("Authorization", ""):
             return self.reply(401 if "datasets" in path else 403, {"X-Error-Code": "GatedRepo"})
@@ -115,6 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def file(self, name, headers=None):
         file, owner = self.owner.folder / name, self.owner
+        file = file if file.is_file() else owner.page or file
         if not file.is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "x-ms-error-code": "BlobNotFound"})
         with owner.lock:
@@ -127,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         if owner.ranges and (
             span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["x-ms-range"] or self.headers["Range"] or "")
         ):
-            status, start, stop = 206, int(span[1]), min(int(span[2] or size) + 1, size)
+            status, start, stop = 206, int(span[1]), min(int(span[2] or size) + 1, size, int(span[1]) + owner.longest)
             if start >= size:
                 return self.reply(416, {"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"

@@ -2,6 +2,7 @@
 
 import os
 from importlib.metadata import version
+from typing import Any
 
 from s3torchconnector import S3ClientConfig
 from s3torchconnector._s3client import S3Client
@@ -10,7 +11,11 @@ from benchmarks.batches import Run
 from benchmarks.contenders import wds
 from benchmarks.suites.shards import ShardJob
 
-VERSION, variants = f"s3torchconnector {version('s3torchconnector')}", wds.variants
+VERSION = f"s3torchconnector {version('s3torchconnector')}"
+
+
+def variants(job: ShardJob) -> list[dict[str, Any]]:
+    return [{}]
 
 
 def build(job: ShardJob) -> Run:

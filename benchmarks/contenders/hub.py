@@ -15,10 +15,11 @@ VERSION = f"datasets {version('datasets')}"
 
 
 def variants(job: ShardJob) -> list[dict[str, Any]]:
-    return [{"streaming": True}] + [{"streaming": False}] * (not job.store)
+    """`shards` is how many it reads at a time to fill its shuffle buffer."""
+    return [{"streaming": True, "shards": shards} for shards in (1, 10)] + [{"streaming": False}] * (not job.store)
 
 
-def build(job: ShardJob, streaming: bool) -> Run:
+def build(job: ShardJob, streaming: bool, shards: int = 1) -> Run:
     os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="0" if job.store else "1")
     import datasets  # It reads its endpoint when it is imported.
 
@@ -29,7 +30,8 @@ def build(job: ShardJob, streaming: bool) -> Run:
     def collate(samples: list[dict[str, Any]]) -> Any:
         return torch.utils.data.default_collate([(transform(s["image"].convert("RGB")), s["label"]) for s in samples])
 
-    dataset = dataset.shuffle(buffer_size=shuffle_buffer(job)) if streaming else dataset
+    if streaming:
+        dataset = dataset.shuffle(buffer_size=shuffle_buffer(job), max_buffer_input_shards=shards)
     options = {"num_workers": 2, "persistent_workers": True, "collate_fn": collate}
     loader = torch.utils.data.DataLoader(dataset, job.batch, shuffle=not streaming, **options)
     return Run(loader, [buffered(shuffle_buffer(job)) if streaming else CONVERTED])

@@ -57,4 +57,5 @@ def build(job: ShardJob) -> Run:
     cache = tempfile.mkdtemp(dir=os.environ["DALI_TORCH_CACHE"])
     dataset = Pictures(f"{os.environ[PREFIX]}/litdata", cache_dir=cache, shuffle=True, storage_options=options)
     dataset.recipe = recipe(job)
-    return Run(litdata.StreamingDataLoader(dataset, batch_size=job.batch, num_workers=2), [CONVERTED])
+    loader = litdata.StreamingDataLoader(dataset, batch_size=job.batch, num_workers=2, persistent_workers=True)
+    return Run(loader, [CONVERTED], fills_cache=True)

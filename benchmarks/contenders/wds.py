@@ -13,6 +13,7 @@ from PIL import Image
 from benchmarks.batches import Run, buffered, shuffle_buffer
 from benchmarks.contenders.compose import recipe
 from benchmarks.suites.shards import PREFIX, ShardJob
+from tests.cloud_server import link
 
 VERSION = f"webdataset {version('webdataset')}"
 
@@ -41,7 +42,7 @@ def run(job: ShardJob, open_shard: Callable[[str], Any]) -> Run:
     return Run(torch.utils.data.DataLoader(samples, job.batch, num_workers=2), [buffered(shuffle_buffer(job))])
 
 
-def open_shard(uri: str) -> Any:
+def with_library(uri: str) -> Any:
     """For clouds it would run their command-line tools, which cost more than these libraries."""
     scheme, _, path = uri.rpartition("://")
     if scheme == "s3":
@@ -49,16 +50,27 @@ def open_shard(uri: str) -> Any:
 
         bucket, _, key = path.partition("/")
         return boto3.client("s3").get_object(Bucket=bucket, Key=key)["Body"]
-    if scheme in ("gs", "az", "hf"):
-        import fsspec
+    import fsspec
 
-        return fsspec.filesystem(scheme).open(uri, block_size=16 << 20, cache_type="readahead")
-    return webdataset.gopen(uri)
+    return fsspec.filesystem(scheme).open(uri, block_size=16 << 20, cache_type="readahead")
+
+
+def with_curl(uri: str) -> Any:
+    """One request for the whole shard, from a signed or public link. Another process fetches while this one decodes."""
+    if uri.startswith("s3://"):
+        import boto3
+
+        bucket, _, key = uri.removeprefix("s3://").partition("/")
+        client = boto3.client("s3", config=boto3.session.Config(signature_version="s3v4"))
+        uri = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key})
+    elif "://" in uri and not uri.startswith("http"):
+        uri = link(uri, os.environ["HF_ENDPOINT"])  # One server stands for all these stores.
+    return webdataset.gopen(f"pipe:curl --silent --fail --location '{uri}'" if "://" in uri else uri)
 
 
 def variants(job: ShardJob) -> list[dict[str, Any]]:
-    return [{}]
+    return [{"curl": True}] + [{"curl": False}] * (job.store not in ("", "http"))
 
 
-def build(job: ShardJob) -> Run:
-    return run(job, open_shard)
+def build(job: ShardJob, curl: bool) -> Run:
+    return run(job, with_curl if curl else with_library)
