@@ -60,6 +60,8 @@ class BlockCache:
         view = view.cast("B")
         entry = _entry(file, offset, len(view))
         if self._load(entry, view):
+            if not file.version:
+                _warn_unversioned(self._root)
             return
         file.read_into(offset, view)
         try:
@@ -152,6 +154,15 @@ def _mark_used(descriptor: int) -> None:
     except OSError:
         with suppress(OSError):
             os.utime(descriptor)  # all that is allowed on another user's file
+
+
+@functools.cache
+def _warn_unversioned(root: Path) -> None:
+    logging.getLogger("dali_torch").warning(
+        "%s serves files whose server gives neither an ETag nor a time. If one is replaced by another of the same size,"
+        " the old samples go on being read: clear that folder then.",
+        root,
+    )
 
 
 @functools.cache

@@ -2,10 +2,11 @@
 
 import re
 
+_WEB_PAGE = rb"(?i)\s*<(!doctype|html|head|body|\?xml|error)"
 _LOOKALIKES = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data",
     rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch the data",
-    rb"(?i)\s*<(!doctype|html|head|body|\?xml|error)": "an HTML or XML page from a failed download. Fetch it again",
+    _WEB_PAGE: "an HTML or XML page from a failed download. Fetch it again",
     rb"(v1\.\d|\d+)[ \t]+\d+[ \t]*(\r|\n|\Z)": "an index. Pass it as index_path, and the data as path",
     rb'\s*[\[{]\s*[\[{"]': "JSON. Narrow the path to the record files",
     rb"PK\x03\x04": "a zip archive. Unpack it first",
@@ -19,6 +20,10 @@ _LOOKALIKES = {
     rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG": "a picture. Use ImageFolder for folders of pictures",
     rb"[\t\r\n -~]{12,}\Z": "text. Narrow the path to the record files",
 }
+
+
+def is_web_page(head: bytes) -> bool:
+    return seems_to_be(head) == _LOOKALIKES[_WEB_PAGE]
 
 
 def seems_to_be(head: bytes) -> str | None:

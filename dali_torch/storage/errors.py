@@ -30,6 +30,10 @@ class Denied(DataError):
     """A store refused access. S3 also says so of a missing key, to those who may not list the bucket."""
 
 
+class Unlisted(NotFound, Denied):
+    """No file is at a path, and its store cannot say whether it is a folder."""
+
+
 class Changed(DataError):
     """A file is no longer the one that was opened."""
 

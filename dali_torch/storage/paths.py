@@ -20,6 +20,7 @@ from dali_torch.storage.errors import Denied, NotFound
 from dali_torch.storage.files import File, file_at
 from dali_torch.storage.store import Stamp
 from dali_torch.storage.stores import is_remote, store_of, to_uri
+from dali_torch.storage.web.store import is_link
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -76,7 +77,7 @@ class Finder:
             return [uri]
         if len(names) > _MOST_NAMES:
             raise DataError(f"it stands for more than {_MOST_NAMES:,} names. Check its numbers.", uri)
-        if names == [uri]:
+        if names == [uri] or is_link(uri):  # Some web servers answer for any name, so none is asked about.
             return names
         braced, slash, _ = uri[uri.rindex("}") :].partition("/")
         literal = uri[: uri.rindex("}")] + braced
@@ -112,7 +113,7 @@ class Finder:
         try:
             matches = self._matches(uri)
         except Denied as error:
-            raise (denied if denied and not _WILDCARD.search(uri) else error) from None
+            raise (denied if denied and (is_link(uri) or not _WILDCARD.search(uri)) else error) from None
         kept = [match for match in matches if keep is None or keep(match.rpartition("/")[2])]
         if not kept:
             raise _nothing(uri, matches)
@@ -143,7 +144,7 @@ class Finder:
     def _matches(self, uri: str) -> list[str]:
         """The files directly in the folder `uri`, else those that it matches as a glob."""
         folder = uri.removesuffix("/") + "/"
-        if not _WILDCARD.search(uri) or self._listings.has_folder(folder):
+        if is_link(uri) or not _WILDCARD.search(uri) or self._listings.has_folder(folder):
             return sorted(self._glob(folder, ["*"]))
         root = _stem(uri).rpartition("/")[0] + "/"
         if root.endswith("://"):

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from dali_torch.cache.blocks import BlockCache
 from dali_torch.cli.output import write
 from dali_torch.errors import DataError
 from dali_torch.storage.errors import Changed, Denied, NotFound
+from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder
 from dali_torch.storage.stop import Stop
 from dali_torch.storage.stores import store_of
@@ -103,6 +105,19 @@ def test_passing_faults_are_retried_and_lasting_ones_named(cloud, scheme, monkey
         file.read()
 
 
+def test_a_server_may_send_less_than_was_asked_for(cloud):
+    file, cloud.longest = served(cloud, "http"), 30_000
+    assert file.read(5) == DATA[5:]
+
+
+def test_a_cache_warns_that_it_cannot_tell_versions_without_an_etag(cloud, tmp_path, caplog):
+    file, cache = served(cloud, "http"), BlockCache(tmp_path, 10**9)
+    for each, warned in ((file, False), (File(file.uri, file.size, ""), True)):
+        for _ in range(2):
+            cache.read_into(each, 0, memoryview(bytearray(9)))
+        assert ("neither an ETag nor a time" in caplog.text) == warned
+
+
 def test_a_stalled_body_can_be_interrupted(cloud):
     file, stop = served(cloud, "http"), Stop()
     cloud.faults.append("stall")
@@ -139,8 +154,13 @@ def test_a_signed_link_works_and_is_never_shown(cloud):
     served(cloud, "http")
     (file,) = Finder().find(f"{cloud.other_url}/signed/a.bin?signature=secret0&scope=a/b")
     assert file.name == "a.bin" and file.read() == DATA
-    assert file.sibling("b") == f"{cloud.other_url}/signed/b?signature=secret0&scope=a%2Fb"
+    assert Finder().get(file.sibling("a.bin")) == file
+    assert {each.target for each in cloud.seen[-2:]} == {"/signed/a.bin?signature=secret0&scope=a/b"}
+    with pytest.raises(NotFound, match=r"signed/b\.bin: there is no such file"):
+        Finder().find(file.sibling("b.bin"))
     cloud.signature += 1
+    with pytest.raises(Denied, match=r"a\.bin: .* answered 403"):
+        Finder().find(file.uri)
     with pytest.raises(Denied, match=r"a\.bin: .* answered 403.*may have expired") as raised:
         file.read()
     assert "secret" not in printed(raised)

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from dali_torch.errors import DataError
+from dali_torch.formats.lookalikes import is_web_page
 from dali_torch.sources.tfrecord import tfds
 from dali_torch.storage.errors import NotFound
 from dali_torch.storage.files import File
 from dali_torch.storage.paths import Finder, Paths, to_uri, to_uris
+from dali_torch.storage.web.store import is_link
 
 _INDEX_SUFFIXES = (".idx", ".tfindex", ".index")
 _BESIDE_SUFFIXES = (".idx", ".tfindex")
@@ -118,7 +120,9 @@ def _first(finder: Finder, uris: list[str]) -> File | None:
 
 
 def _beside(finder: Finder, file: File) -> File | None:
-    return _first(finder, [file.sibling(stem + suffix) for stem in _stems(file.name) for suffix in _BESIDE_SUFFIXES])
+    index = _first(finder, [file.sibling(stem + suffix) for stem in _stems(file.name) for suffix in _BESIDE_SUFFIXES])
+    # Some web servers answer with a page for any name that they do not have.
+    return None if index and is_link(index.uri) and is_web_page(index.read(0, min(index.size, 512))) else index
 
 
 def _by_pattern(finder: Finder, file: File, pattern: str) -> File:

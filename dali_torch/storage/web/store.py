@@ -5,6 +5,7 @@ from __future__ import annotations
 import netrc
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from dali_torch.errors import DataError
-from dali_torch.storage.errors import Denied, Unsupported, changed
+from dali_torch.storage.errors import Unlisted, Unsupported, changed
 from dali_torch.storage.requests import (
     ATTEMPTS_IF_NEVER_REACHED,
     Fault,
@@ -33,6 +34,9 @@ _MOST_REDIRECTS, _MOST_KEPT, _KEPT_SECONDS = 10, 1 << 16, 1800
 _NO_RANGES = (
     "the server does not send byte ranges of it, and samples are read by range. Download it, or use a server that does."
 )
+# Stands for a slash in a link's query, so that a file's name is what follows the last slash. A server may sign the
+# query as it is written, so "%2F" will not do.
+_QUERY_SLASH = "\N{DIVISION SLASH}"
 _reached: set[str] = set()  # Servers that have answered, and so are worth waiting for.
 
 
@@ -51,10 +55,14 @@ class _Kept(NamedTuple):
     until: float
 
 
+def is_link(uri: str) -> bool:
+    return uri.startswith(("https://", "http://"))
+
+
 def split_query(uri: str) -> tuple[str, str]:
     """The path, and a web link's query with its question mark. In other stores that mark is part of a name."""
     path, mark, query = uri.partition("?")
-    return (path, mark + query) if uri.startswith(("https://", "http://")) else (uri, "")
+    return (path, mark + query) if is_link(uri) else (uri, "")
 
 
 class Web:
@@ -70,6 +78,8 @@ class Web:
         """`version` is empty if any will do."""
         import urllib3
 
+        path, query = split_query(uri)
+        uri = path + query.replace(_QUERY_SLASH, "/")
         with suppress(OSError, netrc.NetrcParseError):
             if login := netrc.netrc(os.environ.get("NETRC")).hosts.get(urlsplit(uri).hostname or ""):
                 return Link(uri, urllib3.make_headers(basic_auth=f"{login[0]}:{login[2]}"))
@@ -92,18 +102,18 @@ class Web:
             raise DataError("A link cannot hold a password. Put it in ~/.netrc.")
         if not address.netloc:
             raise DataError("it names no host. Write https://host/path.", path)
-        return path + ("" if address.path else "/") + query.replace("/", "%2F")  # So a name is what follows a slash.
+        return path + ("" if address.path else "/") + query.replace("/", _QUERY_SLASH)
 
     def list(self, folder: str, stem: str) -> Iterator[Page]:
         cause = "there is no such file, and a web server's folders cannot be listed. Check the name"
-        raise Denied(f"{cause}; for several, write a list or braces, as in part-{{000..127}}.tar.", folder[:-1])
+        raise Unlisted(f"{cause}; for several, write a list or braces, as in part-{{000..127}}.tar.", folder[:-1])
 
     def stat(self, uri: str) -> Stamp | None:
         """By a GET, which is all that a signed link allows."""
 
         def ask() -> Stamp | None:
             with self._reply(uri, None, 0, 1) as (reply, versions):
-                size = 0 if reply.status == 416 else _span(reply)[1]
+                size = 0 if reply.status == 416 else _span(reply)[2]
                 if reply.status != 404 and size is None:
                     raise Unsupported(_NO_RANGES, uri)
                 return None if reply.status == 404 else Stamp(size or 0, self.version_of(versions))
@@ -111,7 +121,9 @@ class Web:
         return self.retrying(uri, ask)
 
     def read_into(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> None:
-        self.retrying(uri, partial(self._read_once, uri, stamp, offset, view))
+        while view:  # A server may send less than was asked for.
+            count = self.retrying(uri, partial(self._read_once, uri, stamp, offset, view))
+            offset, view = offset + count, view[count:]
 
     def writing(self, uri: str) -> AbstractContextManager[Path]:
         raise PermissionError("a web server can only be read")
@@ -119,17 +131,18 @@ class Web:
     def delete(self, uri: str) -> None:
         """Nothing can have been written."""
 
-    def _read_once(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> None:
+    def _read_once(self, uri: str, stamp: Stamp, offset: int, view: memoryview) -> int:
         with self._reply(uri, stamp, offset, len(view)) as (reply, _):
-            start, size = _span(reply)
+            start, stop, size = _span(reply)
             if reply.status not in (200, 206) or size not in (None, stamp.size):
                 raise changed(uri)
             if reply.status == 200 and len(view) < stamp.size:
                 raise Unsupported(_NO_RANGES, uri)
-            if start != offset:
+            if start != offset or stop <= start:
                 raise ConnectionError("another range was sent")
             with current_stop().interrupting(reply.shutdown):
-                fill(view, reply, stall_seconds())
+                fill(view[: stop - start], reply, stall_seconds())
+            return min(stop - start, len(view))
 
     @contextmanager
     def _reply(self, uri: str, stamp: Stamp | None, offset: int, size: int) -> Iterator[tuple[Any, Sequence[str]]]:
@@ -205,11 +218,11 @@ def _server(uri: str) -> str:
     return "/".join(uri.split("/", 3)[:3])
 
 
-def _span(reply: Any) -> tuple[int, int | None]:
-    """Where a reply's bytes begin, and the size of the whole file if it says."""
-    if span := re.match(r"bytes (\d+)-\d+/(\d+)?", reply.headers.get("Content-Range", "")):
-        return int(span[1]), int(span[2]) if span[2] else None
-    return 0, reply.length_remaining if reply.status == 200 else None
+def _span(reply: Any) -> tuple[int, int, int | None]:
+    """Where a reply's bytes begin and at most end, and the size of the whole file if it says."""
+    if span := re.match(r"bytes (\d+)-(\d+)/(\d+)?", reply.headers.get("Content-Range", "")):
+        return int(span[1]), int(span[2]) + 1, int(span[3]) if span[3] else None
+    return 0, sys.maxsize, reply.length_remaining if reply.status == 200 else None
 
 
 def _redirected(uri: str, url: str, location: str, count: int) -> str:
