@@ -14,17 +14,16 @@ from dali_torch.config import build_loader, load_config
 from dali_torch.integrations.dataloader import DataLoader
 from dali_torch.order.ranks import core_share, get_device
 from dali_torch.sources.readable import reader_of
+from dali_torch.storage.stores import is_remote
 
+_CROP_FIRST = "Put the crop or resize first among the transforms."
 _ADVICE = {
-    "fetch": "The workers wait for bytes. For remote data, set source.cache_dir to a local disk, or run nearer to it."
-    " For Parquet, ask only for the columns that you use.",
     "read": "Put the data on a faster disk. For a folder of small files, `dali-torch pack` saves opening each.",
     "parse": "Ask only for the features that you use, and store large arrays as bytes, for Raw.",
-    "decode": "With a GPU, set loader.device: the plan above says what keeps decoding on the host."
-    " `dali-torch index --seek` makes the first epoch as fast as later ones. Put the crop or resize first among the"
-    " transforms, and store pictures no larger than you need.",
-    "transform": "Put the crop or resize first among the transforms. With loader.device set, more of them run there.",
-    "deliver": "The training process's own share is the limit. Raise loader.batch_size, or set loader.device.",
+    "decode": f"{_CROP_FIRST} Store pictures no larger than you need. `dali-torch index --seek` makes the first epoch"
+    " as fast as later ones.",
+    "transform": _CROP_FIRST,
+    "deliver": "The training process's own share is the limit. Raise loader.batch_size.",
 }
 
 
@@ -49,8 +48,9 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         plan = repr(loader)
     samples = after["samples"] - before["samples"]
     stages = {name: total - before["seconds"].get(name, 0) for name, total in after["seconds"].items()}
-    slowest = slowest_stage(stages, bool(reader_of(loader.dataset).remote_bytes))
-    advice = [_ADVICE.get(slowest, "Use more cores.")]
+    reader = reader_of(loader.dataset)
+    slowest = slowest_stage(stages, bool(reader.remote_bytes))
+    advice = advice_for(slowest, plan, device, remote=is_remote(reader.locate(0)[0]))
     if slowest != "deliver" and loader.num_workers < core_share():
         advice.append(f"Leave loader.num_workers out: it is {loader.num_workers}, with {core_share()} cores to use.")
     rate, epochs = samples / (end - start), samples / loader.epoch_size()
@@ -75,7 +75,7 @@ def run(path: str, overrides: list[str], section: str | None, seconds: float) ->
         "",
         *table([("stage", "microseconds a sample"), *rows]),
         "",
-        f"The slowest stage is {slowest}.",
+        f"The slowest stage is {slowest}{', which the table counts under wait and read' * (slowest == 'fetch')}.",
         *advice,
     ]
     return Result(facts, lines)
@@ -89,6 +89,22 @@ def slowest_stage(seconds: dict[str, float], remote: bool) -> str:
     if remote and (sum(working.values()) < seconds["wait"] / 2 or working.get("read") == max(working.values())):
         return "fetch"  # Read-ahead has no stage of its own: it shows as waiting that no work explains.
     return max(working, key=working.__getitem__)
+
+
+def advice_for(slowest: str, plan: str, device: torch.device, remote: bool) -> list[str]:
+    """`plan` is the loader's `repr`, which says where pictures are decoded."""
+    if slowest == "fetch":
+        where = "Set source.cache_dir to a local disk, or run nearer to the data."
+        local = "Local Parquet and large compressed files are unpacked ahead, which takes CPU time."
+        return [f"{where if remote else local} For Parquet, ask only for the columns that you use."]
+    advice = [_ADVICE.get(slowest, "Use more cores.")]
+    if device.type == "cpu" and slowest in ("decode", "transform"):
+        advice.append("With a GPU, set loader.device=auto. It then takes over what it can of decoding and transforms.")
+    elif slowest == "decode" and "The host decodes." in plan:
+        advice.append("The plan above says what keeps decoding off the GPU.")
+    elif slowest == "deliver" and "are decoded on" in plan:
+        advice.append("It also starts the GPU's decoding. With cores to spare, try loader.decode=host.")
+    return advice
 
 
 def _endless(loader: DataLoader) -> Generator[Any, None, None]:

@@ -85,7 +85,7 @@ def _count_pictures(
     count = 0
     for picture in pictures:
         try:
-            count += visit(_array(picture))
+            count += visit(_array(picture or b""))  # A list may hold a null.
         except BadRow as bad:
             report(number, f"under {key!r}, {bad.cause}")
     return count

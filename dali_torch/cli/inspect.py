@@ -93,12 +93,17 @@ def _samples(source: Tars | Tables, index_path: str | None) -> Result:
     lines = [
         f"{counted(len(dataset), 'sample')} in {counted(len(source.files), 'file')}, {in_bytes(size)}, for dt.{kind}.",
         "",
-        *table([("key", "kind", "missing"), *((repr(r["key"])[1:-1], r["kind"], f"{r['missing']:.1%}") for r in rows)]),
+        *table([("key", "kind", "missing"), *map(_sample_row, rows)]),
         *(f"{key!r} has {len(names):,} classes, such as {names[:5]}." for key, names in classes.items()),
         "",
         code,
     ]
     return Result(facts | {"features": rows, "classes": classes, "code": code}, lines)
+
+
+def _sample_row(row: dict[str, Any]) -> tuple[str, str, str]:
+    missing = "some are empty or hold nulls" if row["missing"] is None else f"{row['missing']:.1%}"
+    return repr(row["key"])[1:-1], row["kind"], missing
 
 
 def _folder(pictures: Pictures) -> Result:

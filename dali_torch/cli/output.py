@@ -18,7 +18,7 @@ def staged(uri: str) -> Iterator[Path]:
         raise
     except OSError as error:
         raise OSError(
-            f"{without_queries(uri)} cannot be written ({error.strerror or error}). Choose another place for it."
+            f"{without_queries(uri)} cannot be written ({error.strerror or error}). Choose another place with --out."
         ) from None
 
 

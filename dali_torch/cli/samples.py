@@ -30,7 +30,7 @@ class Contents(NamedTuple):
     dataset: WebDataset | ParquetDataset
     features: dict[str, Feature]
     pictures: dict[str, bool]
-    rows: list[dict[str, Any]]  # For each member or column: its key, its kind and the share of samples that lack it.
+    rows: list[dict[str, Any]]  # For each member or column: its key, its kind and the share that lack it, if known.
 
 
 def contents_of(source: Tars | Tables, index_path: str | list[str] | None = None) -> Contents:
@@ -55,9 +55,13 @@ def _of_tars(dataset: WebDataset) -> Contents:
 
 
 def _of_table(dataset: ParquetDataset) -> Contents:
+    from dali_torch.formats.parquet.schema import is_hub_image  # It imports pyarrow, which tars do without.
+
     features, table, pictures = dict(dataset.features), dataset.table, {}
-    rows = [
-        {"key": leaf.key, "kind": "list of " * len(leaf.lengths) + leaf.kind, "missing": nulls / max(table.count, 1)}
+    rows: list[dict[str, Any]] = [
+        # For a list, a footer gives only one count of null rows, empty rows and null items.
+        {"key": leaf.key, "kind": "list of " * len(leaf.lengths) + leaf.kind}
+        | {"missing": None if leaf.lengths and nulls else nulls / max(table.count, 1)}
         for leaf, nulls in table.leaves()
     ]
     for key, feature in features.items():
@@ -65,9 +69,13 @@ def _of_table(dataset: ParquetDataset) -> Contents:
             reader = dataset._reader_for(Selection(Bytes(key, (None,))), False)
             found = [row for _, column in passing(reader, np.arange(min(table.count, _SURVEYED))) for row in column]
             files = [value for row in found for value in row]
-            if isinstance(feature, Image) or 2 * sum(map(_opens, files)) > len(files):
-                pictures[key] = 2 * sum(map(bool, found)) > len(found)
+            declared = is_hub_image(table.described.get(key))
+            if declared or 2 * sum(map(_opens, files)) > len(files):
+                pictures[key] = declared or 2 * sum(map(bool, found)) > len(found)
                 features[key] = Image(key) if feature.shape == () else feature
+    for row in rows:
+        if row["kind"] == "bytes" and {row["key"], row["key"].removesuffix(".bytes")} & pictures.keys():
+            row["kind"] = "picture"
     return Contents(dataset, features, pictures, rows)
 
 

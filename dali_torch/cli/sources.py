@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from dali_torch.cli.output import inside
 from dali_torch.errors import DataError
@@ -55,7 +57,15 @@ def find_pictures(folder: str) -> Pictures:
 def find_source(finder: Finder, paths: list[str], split: str | None, name: str | None = None) -> Source:
     """Names tell the format, else the first file's start. A folder with no data directly in it has other layouts."""
     try:
-        files = list(dict.fromkeys(find_data(finder, paths, split))) if name is None else None
+        return _find_source(finder, paths, split, name)
+    except DataError as error:
+        cause = re.sub(r"\b(split|name)=(?!\w)", r"--\1", error.cause).partition(" Or give the files, and take")[0]
+        raise type(error)(cause, error.file, error.record) from None
+
+
+def _find_source(finder: Finder, paths: list[str], split: str | None, name: str | None) -> Source:
+    try:
+        found = [find_data(finder, path, split) for path in paths] if name is None else None
     except NotFound:
         if len(paths) > 1 or not finder.is_folder(paths[0]):
             raise
@@ -65,12 +75,15 @@ def find_source(finder: Finder, paths: list[str], split: str | None, name: str |
                 return find_pictures(paths[0])
         if not on_hub and not _has_parquet(finder, paths[0]):
             raise
-        files = None
-    if files is None:
+        found = None
+    if found is None:
         return Tables(find_parquet(finder, paths, split, name).files)
+    files = list(dict.fromkeys(chain(*found)))
     for kind, is_named in ((Tars, is_tar_name), (Tables, is_parquet_name)):
-        if named := [file for file in files if is_named(file.name)]:
-            return kind(named)
+        if any(is_named(file.name) for file in files):
+            # A folder's other files describe the data. One that is named on its own is data, whatever its name.
+            chosen = ([file for file in own if is_named(file.name)] or own for own in found)
+            return kind(list(dict.fromkeys(chain(*chosen))))
     head = _head(files[0]) if files else b""
     return Tars(files) if head[257:262] == b"ustar" else Tables(files) if head[:4] == b"PAR1" else files
 

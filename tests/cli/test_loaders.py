@@ -2,8 +2,11 @@
 
 import PIL.Image
 import pytest
+import torch
 
-from dali_torch.cli.bench import slowest_stage
+from dali_torch.batch.deferred import Target
+from dali_torch.cli.bench import advice_for, slowest_stage
+from dali_torch.config import build_loader, load_config
 from tests.records import example, write_records
 
 CONFIG = """
@@ -74,3 +77,20 @@ def test_bench_counts_what_follows_the_first_batch(config, cli):
 )
 def test_slowest_stage(seconds, remote, expected):
     assert slowest_stage(seconds, remote) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "decode", "slowest", "said"),
+    [
+        ("cpu", "auto", "decode", ["loader.device"]),
+        ("meta", "host", "decode", ["off the GPU"]),
+        ("meta", "host", "deliver", []),
+        ("meta", "device", "decode", []),
+        ("meta", "device", "deliver", ["decode=host"]),
+    ],
+)
+def test_advice_follows_where_pictures_are_decoded(config, monkeypatch, device, decode, slowest, said):
+    monkeypatch.setattr(Target, "decodes", property(lambda target: decode == target.decode == "device"))
+    plan = repr(build_loader(load_config(config), "train", device=device, decode=decode))
+    advice = " ".join(advice_for(slowest, plan, torch.device(device), remote=False))
+    assert [words for words in ("loader.device", "off the GPU", "decode=host") if words in advice] == said

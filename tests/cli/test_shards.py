@@ -46,8 +46,23 @@ def test_the_format_is_told_by_content_and_a_hubs_folder_by_its_splits(cli, tmp_
     found = [cli("inspect", tmp_path / name, "--json")["dataset"] for name in ("shard", "table")]
     assert found == ["WebDataset", "ParquetDataset"]
     assert cli("verify", tmp_path / "set", "--split", "test", "--json")["pictures"] == 2
-    assert "choose one of its splits" in cli("inspect", tmp_path / "set", code=2)
+    assert "choose one of its splits with --split" in cli("inspect", tmp_path / "set", code=2)
     assert "needs no other" in cli("index", tmp_path / "table", code=2)
+
+
+def test_a_file_that_is_named_on_its_own_is_never_passed_over(cli, tmp_path):
+    for name in ("a.tar", "shard"):
+        (tmp_path / name).write_bytes(tar_bytes({"0.txt": b"a"}))
+    (tmp_path / "b.parquet").write_bytes(b"PAR1")
+    assert cli("verify", tmp_path, "--json")["files"] == 1
+    facts = cli("verify", *sorted(tmp_path.iterdir()), "--json", code=1)
+    assert (facts["records"], problems(facts)) == (2, [("b.parquet", None)])
+
+
+def test_a_web_server_that_answers_every_name_with_a_page(cli, cloud, tmp_path):
+    pattern, cloud.page = write("tar", cloud.folder, 12), tmp_path / "page"
+    cloud.page.write_text("<!DOCTYPE html><title>Sign in</title>")
+    assert cli("inspect", cloud.uri("http", pattern), "--json")["records"] == 12
 
 
 def test_verify_lists_every_problem(cli, kind, tmp_path):
