@@ -48,6 +48,7 @@ class BadRow(RowError):
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
         self.cause = cause
+        self.tag: int | None = None  # That of the column of pictures which has the fault, if one has.
 
 
 class CannotDecode(RuntimeError):

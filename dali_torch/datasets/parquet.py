@@ -28,11 +28,12 @@ class ParquetDataset(Featured, IterableDataset[Any]):
     Args:
         path: A file, glob, brace pattern or folder, or a list of these. A folder may be a dataset of the Hugging Face
             hub, as `hf://datasets/owner/name` is.
-        features: A feature, or a tuple or dict of them, which a batch mirrors. A feature's key is a column, or
+        features: A feature, or a tuple or dict of them, and a batch has the same structure. A key is a column, or
             `column.field` in a struct. By default there is one for each column.
         split: Picks the files of a folder that has several splits.
         name: Picks among the configs of a hub's dataset, as in `datasets.load_dataset`.
-        transforms: A torchvision v2 transform of the whole sample, whose pictures, masks and boxes share each draw.
+        transforms: A torchvision v2 transform of the whole sample. Its images, masks and boxes get the same random
+            parameters.
         cache_dir: Keeps bytes fetched from a remote store on local disk.
         shuffle, seed, rank, world_size: As for `DataLoader`. They apply in torch's loader too.
         on_error: "raise", or "replace" to take another sample in place of a bad one.

@@ -41,7 +41,8 @@ class RLDS(Prepared):
         path: The folder that holds `dataset_info.json`, or one above it if there is only one version.
         split: As for `TFDS`. It chooses whole episodes.
         keys: The features to read, as "action" or "observation/image_0". A dict gives them new names. By default all.
-        transform: Takes each frame as a PIL image, or is a dict of such by key. One camera's frames share a draw.
+        transform: Is called with each frame as a PIL image. A dict gives a transform for each key. All frames of one
+            camera get the same random parameters.
         history: Gives what is under "observation" an axis of this many steps, which ends with the sample's own.
             Before the episode's start its first step is repeated, and "history_mask" is False.
         horizon: Gives what is under "action" an axis of this many steps, which begins with the sample's own. After
@@ -138,7 +139,9 @@ class RLDS(Prepared):
         return features
 
     def statistics(self, keys: Sequence[str] | None = None) -> dict[str, dict[str, torch.Tensor]]:
-        """By name in a batch: "mean", "std", "min", "max", "q01", "median" and "q99" over all steps.
+        """Statistics over all steps, for each numeric feature by its name in a batch.
+
+        They are "mean", "std", "min", "max", "q01", "median" and "q99".
 
         Args:
             keys: By default, every chosen feature of a step that holds numbers in a fixed shape.

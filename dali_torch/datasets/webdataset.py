@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from dali_torch.batch.features import Keyed
+from dali_torch.batch.features import Feature, Keyed
 from dali_torch.batch.selection import Selection
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.featured import Featured
-from dali_torch.errors import DataError, without_queries
+from dali_torch.errors import BadRow, DataError, without_queries
 from dali_torch.formats.example.explain import list_keys
-from dali_torch.formats.webdataset.members import members_of
-from dali_torch.formats.webdataset.parser import KEY, Parser, endings_of, infer
+from dali_torch.formats.webdataset.members import key_of, members_of
+from dali_torch.formats.webdataset.parser import AS_TAR_WRITES, KEY, Parser, endings_of, infer
 from dali_torch.sources.reader import Reader
 from dali_torch.sources.records import Records
 from dali_torch.sources.tfrecord.reader import GLANCE_RECORDS, SURVEY_RECORDS, Examples, RecordReader
@@ -29,17 +31,24 @@ class _SampleReader(RecordReader):
     def _parser(self) -> Any:
         return Parser(self._selection.stored)
 
+    def error(self, sample: int, cause: object) -> DataError:
+        with suppress(DataError, BadRow):
+            for payload in self._records.payloads(np.array([sample])):
+                cause = f"{cause} Its {KEY} is {key_of(payload)!r}."
+        return super().error(sample, cause)
+
 
 class WebDataset(Featured, IterableDataset[Any]):
     """The samples of tar shards, plain or gzipped, local or remote. Nothing is unpacked or unpickled.
 
     Args:
         path: A file, glob, folder, brace pattern such as `train-{000..146}.tar`, or a list of these.
-        features: A feature, or a tuple or dict of them, which a batch mirrors. A feature's key is a member's ending,
-            several as in `"jpg;png"`, or `"__key__"`. By default they are inferred from the endings.
+        features: A feature, or a tuple or dict of them, and a batch has the same structure. A key is the extension of
+            a file in the tar, several as in `"jpg;png"`, or `"__key__"`. By default there is one for each extension.
         index_path: Indexes of DALI's `wds2idx`: a file, list, glob, folder or `{name}` pattern. Without it an index
             beside the data is used, else one is built and cached.
-        transforms: A torchvision v2 transform of the whole sample, whose pictures, masks and boxes share each draw.
+        transforms: A torchvision v2 transform of the whole sample. Its images, masks and boxes get the same random
+            parameters.
         cache_dir: Keeps bytes fetched from a remote store on local disk.
         shuffle, seed, rank, world_size: As for `DataLoader`. They apply in torch's loader too.
         on_error: "raise", or "replace" to take another sample in place of a bad one.
@@ -69,11 +78,20 @@ class WebDataset(Featured, IterableDataset[Any]):
         cache = BlockCache(cache_dir, block_cache_limit()) if cache_dir else None
         self.records = Records(open_shards(path, index_path), cache)
         self._examples = Examples(self.records)
-        self.features, self.transforms = infer(self.survey()) if features is None else features, transforms
+        self.features, self.transforms = self._inferred() if features is None else features, transforms
         stored = Selection(self.features).stored
         Parser(stored)  # It refuses what a tar cannot hold.
         if features is not None:
             self._check_endings([each.key for each in stored if isinstance(each, Keyed) and _is_optional(each)])
+
+    def _inferred(self) -> Any:
+        samples = self.survey()
+        features = infer(samples)
+        members = [each for key, each in features.items() if key != KEY]
+        if len(members) > 1 and all(map(_is_optional, members)) and sum(map(len, samples)) < 1.5 * len(samples):
+            cause = "most of its samples have one member, of varying kinds, so their members may lie apart."
+            warnings.warn(f"{self._name()}: {cause} {AS_TAR_WRITES}", stacklevel=3)
+        return features
 
     def _check_endings(self, keys: list[str]) -> None:
         """A member that may be absent raises no error when it is, so reading never reveals a mistyped key."""
@@ -90,7 +108,7 @@ class WebDataset(Featured, IterableDataset[Any]):
             warnings.warn(f"{self._name()}: none of the {len(samples)} samples looked at {cause}", stacklevel=3)
 
     def survey(self, most: int = SURVEY_RECORDS) -> list[dict[str, bytes]]:
-        """The members of some samples from all over the data, by their endings.
+        """The files of some samples from all over the data, by their extensions.
 
         Args:
             most: How many samples, as far as they fit in 32 MiB.
@@ -115,5 +133,5 @@ class WebDataset(Featured, IterableDataset[Any]):
         return f"WebDataset({self.records.count} samples in {self._name()})"
 
 
-def _is_optional(feature: Keyed) -> bool:
+def _is_optional(feature: Feature) -> bool:
     return None in getattr(feature, "shape", ()) or getattr(feature, "default", None) is not None

@@ -28,7 +28,7 @@ from dali_torch.batch.deferred import (
 from dali_torch.batch.memory import Allocate, Recycled, private
 from dali_torch.batch.per_sample import Stack, call
 from dali_torch.batch.seeding import Seeder
-from dali_torch.errors import RowError
+from dali_torch.errors import BadRow, RowError
 from dali_torch.native.jit import I64
 from dali_torch.order.draws import Draws
 
@@ -100,10 +100,14 @@ class _Recipe:
             if isinstance(column, Values)
         }
         for group in _by_files(columns) if pictures else ():
-            if self.target.output is Output.ITEMS:
-                made |= {tag: _as_torchvision_would(column) for tag, column in group.items()}
-            else:
-                made |= self._pipeline(group).run(next(iter(group.values())).files, draws, allocate)
+            try:
+                if self.target.output is Output.ITEMS:
+                    made |= {tag: _as_torchvision_would(column) for tag, column in group.items()}
+                else:
+                    made |= self._pipeline(group).run(next(iter(group.values())).files, draws, allocate)
+            except BadRow as bad:
+                bad.tag = min(group)
+                raise
         if not made:
             return batch
         finished = (made.get(tag, column) for tag, column in enumerate(columns))

@@ -62,6 +62,13 @@ class BatchMaker:
         with request.timing(self._timed_as):
             return self.stage.run(batch, draws, allocate)
 
+    def _cause(self, bad: BadRow) -> str:
+        """With the key of the picture, where a sample has several and all datasets agree on their keys."""
+        names, *others = self.reader.column_names()
+        if bad.tag in names and len(set(names.values())) > 1 and all(other == names for other in others):
+            return f"under {names[bad.tag]!r}, {bad.cause}"
+        return bad.cause
+
     def make(
         self,
         request: Request,
@@ -88,7 +95,7 @@ class BatchMaker:
                 raise cause from cause.__cause__
             except BadRow as bad:
                 row = bad.row
-                first = replaced.setdefault(row, reader.error(request.ids[row], bad.cause))
+                first = replaced.setdefault(row, reader.error(request.ids[row], self._cause(bad)))
                 if not reader.may_replace(int(request.ids[row])) or tries[row] == _SUBSTITUTES:
                     raise first from None
             ids, staged = request.ids.copy(), request.staged

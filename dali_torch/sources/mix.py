@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from dali_torch.batch.deferred import Parts
-from dali_torch.errors import RowError
+from dali_torch.errors import DataError, RowError
 from dali_torch.native.jit import I64, Mask
 from dali_torch.order.draws import hash_of
 from dali_torch.order.sampling import Epoch, Lanes, interleave
@@ -137,6 +137,10 @@ class MixReader(Reader):
     def locate(self, sample: int) -> tuple[str, int | None]:
         reader, own = self._owner(sample)
         return reader.locate(own)
+
+    def error(self, sample: int, cause: object) -> DataError:
+        reader, own = self._owner(int(sample))
+        return reader.error(own, cause)
 
     def may_replace(self, sample: int) -> bool:
         reader, own = self._owner(sample)

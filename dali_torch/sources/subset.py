@@ -17,7 +17,7 @@ from dali_torch.sources.reader import Reader
 _DELEGATED = (
     *("size", "replaces", "grain", "block", "run", "turn_block", "remote_bytes", "inflation"),
     *("users_code", "takes_gil", "pinned", "read", "outlines", "locate", "column_names", "warm"),
-    *("remote_sizes", "ranges"),
+    *("remote_sizes", "ranges", "error"),
 )
 
 

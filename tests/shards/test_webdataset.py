@@ -141,6 +141,13 @@ def test_inference_allows_for_what_some_samples_lack(tmp_path):
     }
 
 
+def test_inference_warns_of_members_that_lie_apart_and_takes_what_does_not_parse_as_bytes(tmp_path):
+    with pytest.warns(UserWarning, match="may lie apart.*--sort=name"):
+        dt.WebDataset(saved(tmp_path, tar_bytes({f"{key}.{end}": b"1" for end in ("cls", "txt") for key in "ab"})))
+    np.save(words := io.BytesIO(), np.array(["word"]))
+    assert dt.WebDataset(saved(tmp_path, tar_bytes({"0.npy": words.getvalue()}))).features["npy"] == dt.Bytes("npy")
+
+
 def test_a_picture_and_its_mask_share_a_draw(tmp_path):
     png = io.BytesIO()
     PIL.Image.fromarray(np.random.default_rng(0).integers(0, 200, (20, 30), np.uint8)).save(png, "PNG")
@@ -160,6 +167,10 @@ def test_a_picture_and_its_mask_share_a_draw(tmp_path):
         ({"0.cls": b"1 2"}, dt.Int64("cls"), r"holds 2 values, but shape=\(\) needs 1"),
         ([("0.cls", b"1"), ("0.CLS", b"2")], dt.Int64("cls"), "record 0: two of its members have the same name"),
         ({"0.cls": b"1"}, dt.Int64("cl", default=0), r"no sample has a member that ends in 'cl'.*Did you mean 'cls'"),
+        ({"d/a.cls": b"1", "d/b.cls": b"7.0"}, dt.Int64("cls"), r"record 1: .*Float32.*Its __key__ is 'd/b'"),
+        ({"0.box": b"[[1, 2], [3, 4]]"}, dt.Float32("box", (None, 4)), "has a row of 2 numbers"),
+        ({"0.box": b"0 1 2 3 4\n" * 4}, dt.Float32("box", (None, 4)), "has a row of 5 numbers"),
+        ({"0.json": b"{}"}, dt.Int64("json.label"), r"read dt.Json\('json'\)"),
         ({"x" * 5000 + ".cls": b""}, None, "name is over 4,096 bytes"),
     ],
 )

@@ -143,7 +143,7 @@ def test_episodes_are_read_once_and_a_step_reads_only_its_own_bytes(arm, monkeyp
     os.utime(shard, ns=(0, status.st_mtime_ns))
     assert [int(data[number]["id"]) for number in (19, 22)] == [19, 22]
     for number in (20, 21):
-        with pytest.raises(dt.DataError, match=r"00000-of-00002, record 3: the checksum of a step is wrong"):
+        with pytest.raises(dt.DataError, match=rf"00000-of-00002, record 3: at step {number - 8} .*the checksum"):
             data[number]
     data.on_error = "replace"
     with pytest.warns(UserWarning, match="record 3"):
@@ -183,6 +183,13 @@ def test_a_bad_episode_is_named_or_left_out(tmp_path, payload, cause):
     with pytest.warns(UserWarning, match=cause):
         assert set(ids(data)) == set(range(20))
     assert data.statistics()["id"]["mean"] == 9.5 and len(dt.RLDS(folder, "train[:1]")) == 20
+
+
+def test_a_frame_that_cannot_be_decoded_is_named_by_its_step_and_camera(tmp_path):
+    frames = iter([jpeg(0)] * 15 + [b"junk"] + [jpeg(0)] * 2)  # Each episode has one camera's, and then the other's.
+    folder = write_episodes(tmp_path / "arm", [4, 5], lambda _: next(frames), ("image", "wrist"), shards=1)
+    with pytest.raises(dt.DataError, match=r"record 1: at step 2, under 'steps/observation/wrist', it is not a pic"):
+        list(dt.DataLoader(dt.RLDS(folder, "train"), 4, num_workers=0))
 
 
 @pytest.mark.parametrize(

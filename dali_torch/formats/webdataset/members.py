@@ -133,6 +133,12 @@ def members_of(sample: bytes) -> dict[str, bytes]:
     return {members.ending(row): sample[body : body + size] for row, (body, size) in enumerate(spans)}
 
 
+def key_of(sample: bytes) -> str:
+    """The name, without their endings, that the members of a sound sample share."""
+    members = list_members(Stream([sample, bytes(BLOCK)]), "")
+    return members.names[slice(*members.table[0, [NAME, DOT]])].tobytes().decode(errors="replace")
+
+
 def find(buffer: U8, starts: I64, sizes: I64, endings: Sequence[bytes] = (), keyed: bool = False) -> tuple[I64, U8]:
     """The `spans` and `keys` of `headers.find`, with a size of -1 for a member that is absent. Raises `BadRow`."""
     spans = np.full((len(endings) + 1, len(starts), 2), -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dali_torch.batch.columns import Items
-from dali_torch.batch.features import Blob, Bytes, Feature, Float32, Image, Int64, Keyed, Raw, ValueList
+from dali_torch.batch.features import Blob, Bytes, Feature, Float32, Image, Int64, Keyed, Raw, ValueList, value_count
 from dali_torch.batch.parsed import Json, Tensor, Text
 from dali_torch.errors import BadRow
 from dali_torch.formats import values
@@ -29,6 +30,9 @@ _KINDS: dict[str, Any] = {
     "npy": Tensor,
 }
 _SEPARATORS = bytes.maketrans(b"[],", b"   ")
+_INNERMOST = re.compile(rb"\[([^][]*)\]")
+AS_TAR_WRITES = "A sample's members must be neighbours, and not links: use `tar --sort=name --hard-dereference`."
+_TRIED = 8  # Samples of which one must parse, for a member to be what its ending says.
 
 
 def endings_of(key: str) -> list[str]:
@@ -52,9 +56,18 @@ def infer(samples: Sequence[dict[str, bytes]]) -> dict[str, Feature]:
         kind = _KINDS.get(ending.rpartition(".")[2], Bytes)
         if kind is Int64 and not all(sample.get(ending, b"0").strip().lstrip(b"-").isdigit() for sample in samples):
             kind = Text
+        if kind in (Text, Json, Tensor) and not any(_parses(kind, each.get(ending)) for each in samples[:_TRIED]):
+            kind = Bytes if any(ending in each for each in samples[:_TRIED]) else kind
         optional = kind if kind in (Int64, Text) else Bytes
         features[ending] = kind(ending) if count == len(samples) else optional(ending, (None,))
     return features
+
+
+def _parses(kind: Any, member: bytes | None) -> bool:
+    try:
+        return member is not None and kind("").column([member]) is not None
+    except BadRow:
+        return False
 
 
 class Parser:
@@ -107,17 +120,34 @@ def _values(feature: ValueList | Raw, data: U8, spans: I64) -> tuple[Any, I64]:
             numbers += map(dtype, map(parse, words))
         except (ValueError, OverflowError):
             what = "64-bit integers" if parse is int else "numbers"
-            advice = "Read it with Text, Json, Tensor or Bytes."
+            advice = f"Read it with {'Float32, ' * (parse is int)}Text, Json or Bytes."
+            advice = "Read it with Tensor." if text.startswith(b"\x93NUMPY") else advice
             raise BadRow(row, f"{feature.key!r} begins {text[:24]!r}, and is not {what} as text. {advice}") from None
+        if len(feature.shape) > 1:
+            _check_rows(feature, text, row)
         counts[row] = len(words)
     return np.array(numbers, dtype), counts
 
 
+def _check_rows(feature: ValueList, text: bytes, row: int) -> None:
+    """Numbers that are laid out in rows, as nested lists or as lines, must not be cut into other rows."""
+    nested = text.count(b"[") > 1
+    rows = _INNERMOST.findall(text) if nested else text.strip().splitlines()
+    lengths = {len(each.translate(_SEPARATORS).split()) for each in rows} - {0}
+    fitting = {value_count(feature.shape[axis:]) for axis in range(1, len(feature.shape))}
+    if (nested or (len(rows) > 1 and lengths != {1})) and (wrong := lengths - fitting):
+        cause = f"{feature.key!r} has a row of {min(wrong)} numbers, which shape={feature.shape} does not fit."
+        raise BadRow(row, f"{cause} Correct the shape, or read it with Json or Text.")
+
+
 def _absence(feature: ValueList | Raw, sample: bytes) -> str:
-    advice = 'If its ending varies, name each, as "jpg;png".'
-    if not isinstance(feature, Blob | Raw):
-        advice = "If some samples lack it, give it a default= or shape=(None,)."
-    return (
-        f"it has no member that ends in {feature.key!r}. {list_keys(feature.key, members_of(sample))} {advice} The"
-        " members of a sample must be neighbours, as `tar --sort=name` leaves them."
-    )
+    members = members_of(sample)
+    cause = f"it has no member that ends in {feature.key!r}. {list_keys(feature.key, members)}"
+    if _KINDS.get(outer := feature.key.partition(".")[0]) is Json and outer in members:
+        return f"{cause} For a field of the JSON, read dt.Json({outer!r}) and take it from each dict."
+    if isinstance(feature, Blob | Raw):
+        advice = 'If its ending varies, name each, as "jpg;png".'
+    else:
+        reading = "read it with Text or Bytes and " * isinstance(feature, Bytes)
+        advice = f"If some samples lack it, {reading}give it a default= or shape=(None,)."
+    return f"{cause} {advice} {AS_TAR_WRITES}"

@@ -253,6 +253,13 @@ class StepReader(Reader):
     def locate(self, sample: int) -> tuple[str, int]:
         return self._episodes.locate(int(self._episodes.of(np.array([sample]))[0]))
 
+    def error(self, sample: int, cause: object) -> DataError:
+        episode = int(self._episodes.of(np.array([sample]))[0])
+        if episode not in self._episodes.damaged:
+            reached = " or one that its history or horizon reaches" * (len(self._span) > 1)
+            cause = f"at step {sample - self._episodes.firsts[episode]}{reached}, {cause}"
+        return super().error(sample, cause)
+
     def warm(self) -> None:
         nothing = np.empty(0, np.int64)
         self._examples(Request(nothing), False)

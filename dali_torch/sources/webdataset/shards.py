@@ -32,6 +32,8 @@ def is_tar_name(name: str) -> bool:
 def open_shards(path: Paths, index_path: Paths | None = None) -> list[Shard]:
     """The shards of `path`, each with the user's index, checked, or else with one from the cache or a scan."""
     finder = Finder()
+    if isinstance(path, str) and (path.startswith("pipe:") or ".tar::" in path):
+        raise DataError("webdataset's pipe: and :: forms are not read. Give paths or URLs, and several as a list.")
     files = find_named(finder, path, is_tar_name)
     return index_files(files, Tar(), index_finder(finder, files, index_path), stored_bounds, _scan)
 
