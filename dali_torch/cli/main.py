@@ -138,7 +138,14 @@ def cache(
     _run("cache", as_json, kinds, clear, cache_dir)
 
 
+@app.command()
+def warm(as_json: Json = False) -> None:
+    """Compile every kernel now, as in an image's build."""
+    _run("warm", as_json)
+
+
 def _run(command: str, as_json: bool, *arguments: Any) -> None:
+    os.environ["DALI_TORCH_BACKGROUND_COMPILE"] = "0"  # Stand-ins would skew `bench`, and build no seek tables.
     try:
         work: Callable[..., Result] = import_module(f"dali_torch.cli.{command}").run
         result = work(*arguments)

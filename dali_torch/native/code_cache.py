@@ -127,7 +127,10 @@ class CodeCache:
 
     def lock(self, variant: str) -> AbstractContextManager[object]:
         """Waits while another process compiles this variant."""
-        return locked(self._path(folder, variant).with_suffix(".lock")) if (folder := self.folder) else nullcontext()
+        return locked(path) if (path := self.lock_path(variant)) else nullcontext()
+
+    def lock_path(self, variant: str) -> Path | None:
+        return self._path(folder, variant).with_suffix(".lock") if (folder := self.folder) else None
 
     def _path(self, folder: Path, variant: str) -> Path:
         """The name leaves out the sources, so that new code replaces the old and the folder does not grow."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numba
 
@@ -30,6 +31,7 @@ try:
     from numba.core.compiler import CompileResult
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.registry import CPUDispatcher
+    from numba.core.runtime import rtsys
     from numba.core.serialize import dumps
     from numba.cpython.unsafe.numbers import trailing_zeros as _trailing_zeros
 
@@ -106,12 +108,13 @@ class _Library(codegen.JITCodeLibrary):
     def get_pointer_to_function(self, name: str) -> int:
         self._ensure_finalized()
         if self._waiting:
-            defined = {function.name: function for function in self.get_defined_functions()}
-            if not defined.pop(name, None):
+            defined = list(self.get_defined_functions())
+            if all(function.name != name for function in defined):
                 return 0
             self.portable, self._waiting = self._final_module.as_bitcode(), False
-            for function in defined.values():
-                function.linkage = "internal"
+            for function in defined:
+                if function.linkage.name == "linkonce_odr":  # A copy of a callee, which LLVM may now reshape or drop.
+                    function.linkage = "internal"
             self._optimize()
             self.enable_object_caching()
             super()._finalize_final_module()
@@ -151,7 +154,7 @@ class _Cache(NullCache):
         self.until_saved = ExitStack()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        portable, native = _variants(sig, target_context)
+        portable, native = _variants(sig)
         if not (code := self.store.read(native)):
             self.until_saved.enter_context(self.store.lock(native))
             code = self.store.read(native)
@@ -167,23 +170,29 @@ class _Cache(NullCache):
 
     def save_overload(self, sig: Any, cres: Any) -> None:
         if not cres.library.has_dynamic_globals:  # Those are addresses in this process.
-            (portable, native), state = _variants(sig, cres.target_context), cres._reduce()
+            (portable, native), state = _variants(sig), cres._reduce()
             bitcode = cres.library.name, "bitcode", cres.library.portable
             self.store.write(portable, dumps((dict(_answers), (bitcode, *state[1:]))))
             self.store.write(native, dumps(state))
 
 
-def _variants(signature: Any, context: Any) -> tuple[str, str]:
+def _variants(signature: Any) -> tuple[str, str]:
     """For any CPU and for this one: the argument types, the processor, and numba's settings."""
-    family, *model = context.codegen().magic_tuple()
+    family, *model = cast(Any, CPUDispatcher.targetdescr).target_context.codegen().magic_tuple()
     portable = signature, family, config.BOUNDSCHECK, config.OPT
     return repr(portable), repr((*portable, model))
+
+
+def this_machine() -> str:
+    """Equal in processes that can use each other's machine code."""
+    return _variants(None)[1]
 
 
 class Kernel(CPUDispatcher):
     """A function that Python calls. Compiled code that calls it gets `piece`, which needs no machine code."""
 
     piece: Any = None
+    substitute: Callable[[], Any] | None = None  # It may give a function to call in place of compiling.
     targetctx: Any
 
     def keep_in(self, store: Store) -> None:
@@ -191,13 +200,20 @@ class Kernel(CPUDispatcher):
             raise ImportError(_CHANGED.format("a compiled function has no `_cache`"))
         self._cache = _Cache(store)
 
+    def is_stored(self, signature: Any) -> bool:
+        return isinstance(self._cache, _Cache) and bool(self._cache.store.read(_variants(signature)[1]))
+
     @property
     def _numba_type_(self) -> Any:
         return numba.types.Dispatcher(self.piece or self)
 
+    def _compile_for_args(self, *args: Any, **kws: Any) -> Any:
+        stand_in = self.substitute and self.substitute()
+        return stand_in or super()._compile_for_args(*args, **kws)  # type: ignore[misc]
+
     def compile(self, sig: Any) -> Any:
         with global_compiler_lock, getattr(self._cache, "until_saved", nullcontext()):
-            self.targetctx.refresh()  # The first time, this builds numba's runtime, which needs its machine code.
+            rtsys.initialize(self.targetctx)  # numba's runtime needs its machine code, and so a library of numba's.
             generator = self.targetctx.codegen()
             before, generator._library_class = generator._library_class, _Library
             try:

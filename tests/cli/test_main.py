@@ -10,7 +10,7 @@ import pytest
 
 from tests.records import example, write_records
 
-COMMANDS = ("inspect", "index", "verify", "pack", "preview", "bench", "fetch", "cache")
+COMMANDS = ("inspect", "index", "verify", "pack", "preview", "bench", "fetch", "cache", "warm")
 
 
 def run_and_list_imports(*arguments):
