@@ -8,6 +8,7 @@ import torch
 import torchvision
 
 import dali_torch as dt
+import dali_torch.images.routing
 from benchmarks.batches import Batch, Run
 from benchmarks.contenders.compose import recipe
 from benchmarks.jobs import LABEL, Field, Job

@@ -115,7 +115,7 @@ def _aug_mix(transform: Any, given: Given) -> Op:
     require(not transform.blended, "blends one chain at a time. Pass blended=False")
     require(isinstance(depth, int) and isinstance(width, int) and width > 0 and as_number(transform.alpha) > 0)
     pick = AnyOf(len(transform.ops), depth if depth > 0 else 3, stops_early=depth <= 0)
-    return AugMix(_policy(list(transform.ops), pick, given), width, transform.alpha, truncates=True)
+    return AugMix(_policy(list(transform.ops), pick, given), width, transform.alpha, on_pil=True)
 
 
 def _erasing(transform: Any, given: Given) -> Op:

@@ -112,7 +112,7 @@ _CALLS: dict[str, tuple[Callable[[Any], Iterator[Any]], str]] = {
     "timm.AugmentOp": (_operation_calls, "feb53f1c"),
     "timm.RandAugment": (_rand_augment_calls, "1731db0f"),
     "timm.AutoAugment": (lambda kind: map(kind([_noting(count) for count in (1, 2, 3)]), [""] * 20), "b5bcac14"),
-    "timm.AugMixAugment": (_aug_mix_calls, "01588089"),
+    "timm.AugMixAugment": (_aug_mix_calls, "01588089 29550100"),  # Where Pillow truncates a blend, and where it rounds.
     "timm.RandomErasing": (_erasing_calls, "160e4af0"),
     "timm.RandomResizedCropAndInterpolation": (_crop_calls, "fc252b8f"),
     "timm.MaybeToTensor": (_conversions, "76aee844"),
@@ -141,7 +141,7 @@ def draws_as_known(kind: type) -> bool:
 
 @cache
 def _draws_as_known(kind: type, state: object) -> bool:
-    return _holds(lambda: _digest(kind) == _CALLS[name_of(kind)][1])
+    return _holds(lambda: _digest(kind) in _CALLS[name_of(kind)][1].split())
 
 
 def paints_as_known(name: str) -> bool:

@@ -151,12 +151,9 @@ def tap_count(axis: I64) -> int:
 
 
 @inline
-def _weight(method: int, distance: float) -> float:
-    if method == Filter.BILINEAR:
-        return max(1 - distance, 0.0)
-    if distance < 1:
-        return (1.5 * distance - 2.5) * distance * distance + 1
-    return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2 if distance < 2 else 0.0
+def _weight(cubic: bool, distance: float) -> float:
+    near, far = (1.5 * distance - 2.5) * distance * distance + 1, ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    return (near if distance < 1 else far if distance < 2 else 0.0) if cubic else max(1 - distance, 0.0)
 
 
 @kernel
@@ -180,30 +177,35 @@ def taps(axis: I64, firsts: I64, weights: I32) -> None:
 
     `weights` has at least `tap_count` columns. Constant padding has a first of -1 and no weight.
     """
-    weights[:] = 0
+    size, count = weights.shape
     if not blends(axis):
         pick(axis, firsts)
-        for pixel in range(len(firsts)):
-            weights[pixel, 0] = (firsts[pixel] >= 0) << WEIGHT_BITS
+        for pixel in range(size):
+            for tap in range(count):
+                weights[pixel, tap] = (firsts[pixel] >= 0 and tap == 0) << WEIGHT_BITS
         return
-    scale = axis[SPAN] / axis[FULL]
-    shrink, reach = 1 / max(scale, 1), axis[FILTER] * max(scale, 1)
-    exact = np.empty(weights.shape[1])
     _resized_indexes(axis, 0, firsts)
-    for pixel in range(len(firsts)):
-        at = firsts[pixel]
-        if at < 0:
-            continue
-        centre = (at + 0.5) * scale
-        low = max(int(centre - reach + 0.5), 0)
-        count, total = min(min(int(centre + reach + 0.5), axis[SPAN]) - low, weights.shape[1]), 0.0
-        for tap in range(count):
-            exact[tap] = _weight(axis[FILTER], abs(low + tap - centre + 0.5) * shrink)
-            total += exact[tap]
-        unit = (1 << WEIGHT_BITS) / total
-        for tap in range(count):
-            weights[pixel, tap] = int(exact[tap] * unit + (0.5 if exact[tap] >= 0 else -0.5))
-        firsts[pixel] = axis[START] + low
+    scale, span, cubic = axis[SPAN] / axis[FULL], float(axis[SPAN]), axis[FILTER] == Filter.BICUBIC
+    shrink, reach, work = 1 / max(scale, 1), axis[FILTER] * max(scale, 1), np.empty((4 + count, size))
+    centres, lows, highs, totals = work[0], work[1], work[2], work[3]
+    # The inner loops go over the pixels, so that they become vector code.
+    for pixel in range(size):
+        centres[pixel] = centre = (np.int32(firsts[pixel]) + 0.5) * scale
+        lows[pixel], totals[pixel] = max(np.trunc(centre - reach + 0.5), 0.0), 0.0
+        highs[pixel] = min(np.trunc(centre + reach + 0.5), span) if firsts[pixel] >= 0 else 0.0
+    for tap in range(count):
+        exact = work[4 + tap]
+        for pixel in range(size):
+            weight = _weight(cubic, abs(lows[pixel] + tap - centres[pixel] + 0.5) * shrink)
+            exact[pixel] = weight = weight if lows[pixel] + tap < highs[pixel] else 0.0
+            totals[pixel] += weight
+    for pixel in range(size):
+        totals[pixel] = (1 << WEIGHT_BITS) / totals[pixel] if firsts[pixel] >= 0 else 0.0
+        firsts[pixel] = axis[START] + np.int32(lows[pixel]) if firsts[pixel] >= 0 else -1
+    for tap in range(count):
+        exact = work[4 + tap]
+        for pixel in range(size):
+            weights[pixel, tap] = np.int32(exact[pixel] * totals[pixel] + np.copysign(0.5, exact[pixel]))
 
 
 @kernel

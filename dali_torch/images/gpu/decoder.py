@@ -59,8 +59,7 @@ class DeviceDecoder:
 
     def __call__(self, column: PackedCrops, device: torch.device) -> Tensor:
         words, sizes, expected = column
-        starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
-        groups = [_staged(words, starts[rows], sizes[rows], device.type == "cuda") for rows in _groups(sizes)]
+        groups = staged_groups(words, sizes, device.type == "cuda")
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         with _one_workspace:
             # Always of one size and allocated before `out`, so that torch reuses one cached block and never splits it.
@@ -125,6 +124,11 @@ class Packer:
         self._checked_calls -= bool(crops.sizes[:, TILES].any())
         height, width = window.sizes[0].tolist()
         return crops, DeviceDecoder((channels, height, width), fill, self._channels_last)
+
+
+def staged_groups(words: Tensor, sizes: I64, pin: bool) -> list[_Group]:
+    starts = sizes[:, START] + words.shape[1] * np.arange(len(words))
+    return [_staged(words, starts[rows], sizes[rows], pin) for rows in _groups(sizes)]
 
 
 def _staged(words: Tensor, starts: I64, sizes: I64, pin: bool) -> _Group:

@@ -29,7 +29,7 @@ def join_planes(red: U8, green: U8, blue: U8, pixels: U32) -> None:
 
 
 @kernel
-def _sweep(pixels: U32, amounts: F32, first: int, stop: int, mean: F32, order: F64, pillow: bool) -> int:
+def _sweep(pixels: U32, amounts: F32, first: int, stop: int, mean: F32, order: F64, pillow: bool, bias: float) -> int:
     """Make adjustments `first` to `stop`. Before a contrast, give the sum of the greys, and else order the channels."""
     scratch, black, total = np.empty(3 * _STRIP, np.uint8), np.zeros(1, np.float32), 0
     for start in range(0, len(pixels), _STRIP):
@@ -41,11 +41,11 @@ def _sweep(pixels: U32, amounts: F32, first: int, stop: int, mean: F32, order: F
             if np.isnan(amount[0]):
                 continue
             if step == _SATURATION:
-                host.saturate(planes, amount, pillow)
+                host.saturate(planes, amount, pillow, bias)
             elif step == _HUE:
                 host.turn_hue(planes, amount, pillow)
             else:
-                host.blend_with_level(planes, black if step == _BRIGHTNESS else mean, amount)
+                host.blend_with_level(planes, black if step == _BRIGHTNESS else mean, amount, bias)
         if stop == ORDER:
             join_planes(planes[0, int(order[0])], planes[0, int(order[1])], planes[0, int(order[2])], strip)
             continue
@@ -56,12 +56,12 @@ def _sweep(pixels: U32, amounts: F32, first: int, stop: int, mean: F32, order: F
 
 
 @kernel
-def distort(pixels: U32, params: F64, pillow: bool) -> None:
+def distort(pixels: U32, params: F64, pillow: bool, bias: float) -> None:
     """`params` is one row of `Distort.draw`'s, for an RGB picture."""
     amounts, order, mean = params[:ORDER].astype(np.float32), params[ORDER:], np.zeros(1, np.float32)
     contrast = _EARLY_CONTRAST if np.isnan(amounts[_LATE_CONTRAST]) else _LATE_CONTRAST
     first = 0 if np.isnan(amounts[contrast]) else contrast
     if first:
-        mean[0] = host.mean_of(_sweep(pixels, amounts, 0, first, mean, order, pillow), len(pixels), pillow)
+        mean[0] = host.mean_of(_sweep(pixels, amounts, 0, first, mean, order, pillow, bias), len(pixels), pillow)
     if not (np.isnan(amounts).all() and order[0] < order[1] < order[2]):
-        _sweep(pixels, amounts, first, ORDER, mean, order, pillow)
+        _sweep(pixels, amounts, first, ORDER, mean, order, pillow, bias)

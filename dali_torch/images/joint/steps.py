@@ -81,7 +81,7 @@ class Paint(Step):
         if not isinstance(self.op, Distort) or self.channels != 3:
             return canvas.paint([partial(run, self.op, draws=draws[row : row + 1]) for row in range(len(draws))])
         params, pillow = self.op.draw(draws, (self.channels, 0, 0)), self.op.sample_type is SampleType.PIL
-        changes = [partial(distort, params=row, pillow=pillow) for row in params]
+        changes = [partial(distort, params=row, pillow=pillow, bias=self.op.sample_type.blend_bias) for row in params]
         canvas.paint(changes, Distort.needs_all_pixels(params), packed=True)
 
     def as_op(self) -> Op | None:

@@ -1,7 +1,8 @@
 """Kernels for bytes on the CPU, where the torch forms in `pixels`, `filters` and `affine` are slower than Pillow.
 
 Each changes contiguous `[B, C, H * W]` or `[B, C, H, W]` pictures in place. `pillow` chooses Pillow's rounding over
-that of torchvision's tensors. The colour kernels do their torch twins' float32 operations in the same order.
+that of torchvision's tensors, and `bias` is a `SampleType.blend_bias`. The colour kernels do their torch twins' float32
+operations in the same order.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ def planes(images: Tensor) -> U8:
 
 
 @inline
-def _blended(value: Any, base: Any, factor: Any) -> Any:
-    return np.int32(min(max((f32(value) - base) * factor + base, f32(0)), f32(255)))
+def _blended(value: Any, base: Any, factor: Any, bias: float) -> Any:
+    return np.int32(min(max((f32(value) - base) * factor + base + f32(bias), f32(0)), f32(255)))
 
 
 @inline
@@ -43,11 +44,11 @@ def _luma(red: Any, green: Any, blue: Any, pillow: bool) -> Any:
 
 
 @kernel
-def blend_with_level(images: U8, levels: F32, factors: F32) -> None:
+def blend_with_level(images: U8, levels: F32, factors: F32, bias: float) -> None:
     for row in range(len(images)):
         values, level, factor = images[row].reshape(-1), levels[row], factors[row]
         for at in range(len(values)):
-            values[at] = _blended(values[at], level, factor)
+            values[at] = _blended(values[at], level, factor, bias)
 
 
 @inline
@@ -72,14 +73,14 @@ def mean_grey(images: U8, pillow: bool) -> F32:
 
 
 @kernel
-def saturate(images: U8, factors: F32, pillow: bool) -> None:
+def saturate(images: U8, factors: F32, pillow: bool, bias: float) -> None:
     for row in range(len(images)):
         red, green, blue, factor = images[row, 0], images[row, 1], images[row, 2], factors[row]
         for at in range(len(red)):
             r, g, b = red[at], green[at], blue[at]
             grey = _luma(r, g, b, pillow)
-            red[at], green[at] = _blended(r, grey, factor), _blended(g, grey, factor)
-            blue[at] = _blended(b, grey, factor)
+            red[at], green[at] = _blended(r, grey, factor, bias), _blended(g, grey, factor, bias)
+            blue[at] = _blended(b, grey, factor, bias)
 
 
 @inline
@@ -150,7 +151,7 @@ def equalizing_tables(images: U8) -> U8:
 
 
 @kernel
-def sharpen(images: U8, factors: F32) -> None:
+def sharpen(images: U8, factors: F32, bias: float) -> None:
     height, width = images.shape[2:]
     source, sums = np.empty((height, width), np.uint8), np.empty(width, np.int32)
     for row in range(len(images)):
@@ -166,7 +167,7 @@ def sharpen(images: U8, factors: F32) -> None:
                 for x in range(width - 2):
                     centre, left, right = np.uint64(x + 1), np.uint64(x), np.uint64(x + 2)
                     total = np.int32(4 * line[centre] + sums[left] + sums[centre] + sums[right])
-                    out[centre] = _blended(line[centre], np.rint(f32(total) * f32(1 / 13)), factor)
+                    out[centre] = _blended(line[centre], np.rint(f32(total) * f32(1 / 13)), factor, bias)
 
 
 @kernel

@@ -41,7 +41,8 @@ def white(sample_type: SampleType) -> float:
 
 def blend(values: Tensor, base: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     """Scale each value's distance from `base`, in place."""
-    return values.sub_(base).mul_(factors).add_(base).clamp_(0, white(sample_type))
+    values.sub_(base).mul_(factors).add_(base)
+    return (values.add_(bias) if (bias := sample_type.blend_bias) else values).clamp_(0, white(sample_type))
 
 
 def luma(values: Tensor, sample_type: SampleType) -> Tensor:
@@ -80,16 +81,18 @@ def _is_large(images: Tensor) -> bool:
 
 
 def brightness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
+    bias = sample_type.blend_bias
     if host.takes(images):
-        return _by_kernel(images, factors, lambda planes, by: host.blend_with_level(planes, np.zeros_like(by), by))
-    return floats(images).mul_(factors).clamp_(0, white(sample_type)).to(images.dtype)
+        return _by_kernel(images, factors, lambda planes, by: host.blend_with_level(planes, np.zeros_like(by), by, bias))
+    values = floats(images).mul_(factors)
+    return (values.add_(bias) if bias else values).clamp_(0, white(sample_type)).to(images.dtype)
 
 
 def contrast(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
-    rounds = sample_type is SampleType.PIL
+    rounds, bias = sample_type is SampleType.PIL, sample_type.blend_bias
     if host.takes(images):
         return _by_kernel(
-            images, factors, lambda planes, by: host.blend_with_level(planes, host.mean_grey(planes, rounds), by)
+            images, factors, lambda planes, by: host.blend_with_level(planes, host.mean_grey(planes, rounds), by, bias)
         )
     values = floats(images)
     grey = luma(values, sample_type)
@@ -105,7 +108,8 @@ def saturation(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tens
     if images.shape[1] == 1:
         return images
     if host.takes(images):
-        return _by_kernel(images, factors, lambda planes, by: host.saturate(planes, by, sample_type is SampleType.PIL))
+        pillow, bias = sample_type is SampleType.PIL, sample_type.blend_bias
+        return _by_kernel(images, factors, lambda planes, by: host.saturate(planes, by, pillow, bias))
     values = floats(images)
     return blend(values, luma(values, sample_type), factors, sample_type).to(images.dtype)
 

@@ -163,12 +163,12 @@ class Policy:
 
 @dataclass(frozen=True)
 class AugMix:
-    """A random blend of the picture with `width` results of `chain`. timm truncates their sum before it blends."""
+    """A random blend of the picture with `width` results of `chain`. `on_pil`, their sum is truncated first."""
 
     chain: Policy
     width: int
     alpha: float
-    truncates: bool = False
+    on_pil: bool = False
 
     def draw(self, draws: Draws, shape: tuple[int, int, int]) -> tuple[F64, list[list[Step]]]:
         """Rows of the results' share and each one's part of it; and the chains' steps."""
@@ -181,5 +181,6 @@ class AugMix:
         mixed = torch.zeros(images.shape, dtype=torch.float32, device=images.device)
         for part, steps in zip(parts, params[1], strict=True):
             mixed.add_(self.chain.apply(images.clone(), steps) * part)
-        mixed = mixed.floor_() if self.truncates else mixed
-        return mixed.sub_(images).mul_(share).add_(images).to(images.dtype)
+        mixed = mixed.floor_() if self.on_pil else mixed
+        bias = SampleType.PIL.blend_bias if self.on_pil else 0.0
+        return mixed.sub_(images).mul_(share).add_(images).add_(bias).to(images.dtype)
