@@ -4,7 +4,7 @@
 
 loop    A launch-bound loop on one core, alone and fed by one image worker on the other.
 serial  The CPU time of all the training process's threads for a batch, which caps what more workers can give.
-start   Fresh processes: the first batch, with an empty and a full numba cache, and the command line's help.
+start   Fresh processes: the first batch, with nothing and with everything compiled, and the command line's help.
 stages  A picture's cost on one core, against libjpeg-turbo's for as many blocks as its crop has.
 frames  Our CPU kernels against the torch operations that give the same pixels on any device.
 """
@@ -41,6 +41,7 @@ from dali_torch.images.ops.geometry import Frame
 from dali_torch.images.ops.rescale import UNCHANGED
 from dali_torch.images.plan import plan
 from dali_torch.images.render import render, render_all, unpack
+from dali_torch.native.background import SWITCH
 from dali_torch.order.draws import Draws
 
 SLACK = 1.4  # a step of the loop, over the time that the worker needs for a batch
@@ -51,7 +52,7 @@ SETTLING, TIMED = 3, 7  # steps in each turn; during the first the worker starts
 FIRST_BATCH = """
 import sys, time, torch
 marks = [time.perf_counter()]
-if sys.argv[1] == "train":
+if sys.argv[1] != "tabular":
     import torchvision
 marks.append(time.perf_counter())
 import dali_torch as dt
@@ -63,9 +64,14 @@ if job.recipe:
 else:
     kinds = {"int": dt.Int64, "float": dt.Float32}
     data = dt.TFRecordDataset(job.data.records, features=tuple(kinds[f.kind](f.key, f.shape) for f in job.data.fields))
-batches = iter(dt.DataLoader(data, job.batch, shuffle=True))
+loader = dt.DataLoader(data, job.batch, shuffle=True)
+batches = iter(loader)
 next(batches)
-print(marks[1] - marks[0], time.perf_counter() - marks[1])
+marks.append(time.perf_counter())
+from dali_torch.native.background import compiling
+while job.recipe and compiling():
+    batches = iter(loader) if next(batches, None) is None else batches
+print(marks[1] - marks[0], marks[2] - marks[1], time.perf_counter() - marks[1])
 """
 
 
@@ -135,16 +141,22 @@ def python(*arguments: str, **variables: str) -> str:
 
 def start(smoke: bool) -> script.Table:
     rows = []
-    for name, title in (("tabular", "First batch of tabular data"), ("train", "First batch of pictures")):
+    for name, what in {"tabular": "a table", "train": "pictures in TFRecords", "folder": "a folder"}.items():
         script.prepared(name, smoke)
         with tempfile.TemporaryDirectory() as folder:
-            variables = {} if smoke else {"NUMBA_CACHE_DIR": folder}
+            variables = {} if smoke else {"NUMBA_CACHE_DIR": folder, SWITCH: "1"}
             runs = [python("-c", FIRST_BATCH, name, str(smoke), **variables).split() for _ in range(1 if smoke else 2)]
-        (_, cold), (vision, warm) = map(float, runs[0]), map(float, runs[-1])
-        rows.append([f"{title}, after `import torch`", f"{cold:.2f}", f"{warm:.2f}", f"{vision:.2f}"])
+        (_, cold, compiled), (vision, warm, _) = map(float, runs[0]), map(float, runs[-1])
+        rows.append([f"First batch of {what}", *(f"{each:.2f}" for each in (cold, compiled, warm, vision))])
     helping = median(seconds(python, "-m", "dali_torch", "--help") for _ in range(5))
-    rows.append(["`python -m dali_torch --help`, whole process", "", f"{helping:.2f}", ""])
-    return ["Seconds", "Cold numba cache", "Warm", "Plus `import torchvision`"], rows
+    rows.append(["`python -m dali_torch --help`, whole process", "", "", f"{helping:.2f}", ""])
+    return [
+        "Seconds after `import torch`",
+        "Nothing compiled",
+        "Until full speed",
+        "Warm",
+        "Plus `import torchvision`",
+    ], rows
 
 
 def frame_of(job: Job) -> Frame:

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+os.environ["DALI_TORCH_BACKGROUND_COMPILE"] = "0"  # Tests are of the kernels, even when the cache is empty.
 
-pytest_plugins = ["tests.s3", "tests.clouds", "tests.gpu"]
+pytest_plugins = ["tests.s3", "tests.clouds", "tests.gpu", "tests.kernels"]
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

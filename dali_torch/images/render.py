@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_torch.images import plain
 from dali_torch.images.resize import SPARE, SPARE_ROWS, inside, reach, resize_across, resize_down
 from dali_torch.images.window import EARLY, FLIP, SIZE, blends, pick, tap_count, taps
+from dali_torch.native.background import meanwhile
 from dali_torch.native.jit import F32, I64, U8, U32, borrowed, copy_bytes, inline, kernel, load_le32, prefetch
 from dali_torch.native.vector import LANES, Array, Value, aligned, traced, where
 
@@ -101,6 +103,7 @@ def _copy(source: U8, layout: I64, window: I64, rows: I64, columns: I64, starts:
             pixels[np.uint64(row * width + pixel)] = load_le32(source, line + starts[np.uint64(pixel)])
 
 
+@meanwhile(plain.render if plain.SAME_RESIZE else None)
 @kernel
 def render(source: U8, layout: I64, window: I64, fill: int) -> U32:
     """The packed pixels of one picture's window. `fill` is a packed pixel."""
@@ -159,6 +162,7 @@ def _store_channel(out: Array, pixels: Array, at: Value, channel: Value) -> None
     out.store(at, (pixels.load(at, LANES) >> 8 * channel).astype(np.uint8))
 
 
+@meanwhile(plain.unpack)
 @kernel
 def unpack(pixels: U32, rescale: F32, channels_last: bool, out: NDArray[Any]) -> None:
     """Write packed pixels into a flat uint8 or float32 array, as `value * rescale[0, c] + rescale[1, c]`."""

@@ -16,6 +16,7 @@ from dali_torch.batch.memory import Allocate, private
 from dali_torch.batch.per_sample import TransformFailed
 from dali_torch.errors import BadRow, DataError
 from dali_torch.images.stage import Stage, leaves
+from dali_torch.native.background import compiling
 from dali_torch.native.jit import I64, Mask
 from dali_torch.order.draws import Draws
 from dali_torch.sources.reader import Reader, Request
@@ -51,8 +52,12 @@ class BatchMaker:
         return self.reader.key(), [pipeline.key for pipeline in self.stage.pipelines], self.target, arrays
 
     def warm(self) -> None:
+        """Compile or load the kernels, so that forked workers need not each do so."""
+        pipelines = self.stage.pipelines[:_WARMED]
+        if pipelines and compiling():
+            pipelines = []
         self.reader.warm()
-        for pipeline in self.stage.pipelines[:_WARMED]:
+        for pipeline in pipelines:
             pipeline.warm()
 
     def _once(self, request: Request, draws: Draws, allocate: Allocate) -> Any:

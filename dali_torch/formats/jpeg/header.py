@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 import struct
+from contextlib import suppress
 
 import numpy as np
+import simplejpeg
 
+from dali_torch.native.background import meanwhile
 from dali_torch.native.jit import I32, I64, U8, inline, kernel
 
 SOF0, SOF1, SOF2, SOF3, DHT, RST0, SOI, EOI, SOS = 0xC0, 0xC1, 0xC2, 0xC3, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA
@@ -119,6 +122,16 @@ def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
     return True
 
 
+def _frame_alone(data: U8) -> I64:
+    """A header without a `SCAN`, which leaves the picture to libjpeg-turbo."""
+    header = np.zeros(_FIELDS, np.int64)
+    with suppress(ValueError, KeyError):  # simplejpeg has no name for some subsamplings.
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data) if len(data) else (0, 0, "", "")
+        header[:FRAME] = height, width, {"Gray": 1, "YCbCr": 3, "RGB": 3}[colours]
+    return header
+
+
+@meanwhile(_frame_alone)
 @kernel
 def read_header(data: U8) -> I64:
     """The header of any bytes. Once `SCAN` is set, the segments before it are known to lie inside `data`."""
