@@ -18,6 +18,7 @@ from dali_torch.sources.labels import Memo
 from dali_torch.sources.map_style import ItemReader
 from dali_torch.sources.readable import reader_of
 from dali_torch.sources.reader import Reader
+from dali_torch.sources.tensors import TensorReader, is_plain_tensor_dataset
 from dali_torch.sources.user import SourceReader
 
 
@@ -122,6 +123,8 @@ class Adopted(Addable):
             return ArrayReader(dataset, name, memo, replaces, frozen)
         own = getattr(dataset, "fingerprint", None)
         fingerprint = own if callable(own) else partial(xxhash.xxh3_64_hexdigest, name.encode())
+        if is_plain_tensor_dataset(dataset):
+            return TensorReader(dataset, fingerprint)
         return ItemReader(dataset, fingerprint, replaces, batched=callable(getattr(dataset, "__getitems__", None)))
 
     def __repr__(self) -> str:
@@ -148,8 +151,8 @@ def from_dataset(
 ) -> Adopted:
     """Any map-style dataset as one of ours: dealt among ranks and resumed, with `with_info` and `stats`.
 
-    torchvision's `ImageFolder`, `ImageNet`, `CIFAR10` and `CIFAR100`, also in a `Subset` or `ConcatDataset`, are as
-    fast as our own classes. Of any other, `__getitem__` is called for each sample.
+    torchvision's `ImageFolder`, `ImageNet`, `CIFAR10` and `CIFAR100`, and torch's `TensorDataset`, also in a `Subset`
+    or `ConcatDataset`, are as fast as our own classes. Of any other, `__getitem__` is called for each sample.
 
     Args:
         dataset: It has `__len__` and `__getitem__`. If it has a `fingerprint()` method, states are tied to what that

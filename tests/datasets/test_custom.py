@@ -109,3 +109,18 @@ def test_a_source_that_breaks_the_contract_is_told(read, message):
     source.read = read
     with pytest.raises((TypeError, ValueError), match=message):
         list(dt.DataLoader(source, 4))
+
+
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: td.default_collate(samples[::-1])])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_tensor_dataset_gives_torchs_batches_also_after_a_change(workers, collate_fn):
+    rows = td.TensorDataset(torch.arange(42.0).view(2, 21).T, torch.arange(21))
+    listed = [(torch.ones(2), torch.tensor(7))] * 3
+    for dataset in (rows, td.ConcatDataset([td.Subset(rows, [5, 1, 20]), listed, rows])):
+        with dt.DataLoader(dt.from_dataset(dataset), 4, num_workers=workers, collate_fn=collate_fn) as loader:
+            for _ in range(2):
+                batches = list(loader)
+                torch.testing.assert_close(batches, list(td.DataLoader(dataset, 4, collate_fn=collate_fn)))
+                batches[0][0].zero_()
+                assert rows.tensors[0][1].all()
+                rows.tensors[1].add_(1)
