@@ -12,7 +12,11 @@ import PIL.Image
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
+from dali_torch.batch.columns import Items
+from dali_torch.batch.deferred import Pictures
+from dali_torch.batch.per_sample import call
 from dali_torch.images import endings
+from dali_torch.images.decode import opened
 from dali_torch.images.lazy import EqualsItsBase, LazyImage, Plain
 from dali_torch.images.tiles import Tiles
 from dali_torch.native.jit import U8
@@ -107,6 +111,15 @@ def open_image(source: str | os.PathLike[str] | bytes | IO[bytes], mode: str | N
         return image
     with image:
         return image.convert(mode)
+
+
+def lazy_items(column: Pictures) -> Items:
+    """A plain column of files as `dataset[i]` gives it, for a worker in which the user's own dataset wraps ours."""
+    endings.shorten_in_worker()
+    lazy = [LazyImage.of_file(_contents(file), column.mode) for file in column.files]
+    whole: Any = None if all(lazy) else opened(column.files, column.mode)
+    transforms = [] if column.transform is None else [column.transform]
+    return Items(call(transforms, picture or whole.image(row), row) for row, picture in enumerate(lazy))
 
 
 @cache

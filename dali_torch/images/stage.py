@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from dali_torch.batch.columns import Items, Mismatch, concatenate, map_columns, require_equal, samples, take
 from dali_torch.batch.deferred import (
@@ -53,6 +54,10 @@ def _by_files(columns: list[Any]) -> list[dict[int, Pictures]]:
 
 
 def _as_torchvision_would(column: Pictures) -> Items:
+    if get_worker_info() and is_plain(column) and not isinstance(column.files, ArrayRows):
+        from dali_torch.images.opening import lazy_items
+
+        return lazy_items(column)
     if not is_plain(column):
         from dali_torch.images.routing import items_of
 

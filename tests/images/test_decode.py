@@ -204,3 +204,23 @@ def test_a_huge_picture_costs_memory_only_while_it_is_decoded(tmp_path):
     loader.close()
     assert (batches[0][0] == 90).all()
     assert decoded < peak < 1.5 * decoded and kept < decoded / 3
+
+
+class Wrapper(torch.utils.data.Dataset):
+    """A user's own dataset around ours, with a transform of its own."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return T.PILToTensor()(CROPS[0](self.dataset[index][0]))
+
+
+def test_a_wrapper_gets_pillows_pixels_in_a_worker_too(tmp_path):
+    wrapper = Wrapper(dataset_of(tmp_path, KINDS.values(), None))
+    loader = torch.utils.data.DataLoader(wrapper, None, num_workers=1)
+    for image, (name, data) in zip(loader, KINDS.items(), strict=True):
+        assert torch.equal(image, T.PILToTensor()(CROPS[0](PIL.Image.fromarray(pillow(data))))), name
