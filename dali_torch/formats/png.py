@@ -212,7 +212,7 @@ def _luma(colour: Any) -> Any:
 
 
 @inline
-def _unfilter_pixels(method: int, lines: U8, at: int, step: int, out: U32, first: int, width: int, up: int) -> None:
+def _unfilter_pixels(method: Any, lines: U8, at: int, step: int, out: U32, first: int, width: int, up: int) -> None:
     """One line, whose pixels have `step` bytes. The line above is `up` pixels earlier in `out`, or absent for 0."""
     left = corner = np.uint32(0)
     for pixel in range(first, first + width):

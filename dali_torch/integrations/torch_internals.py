@@ -104,7 +104,7 @@ def end_workers(loader: DataLoader[Any]) -> None:
 
 def storage_of_file(descriptor: int, size: int) -> torch.UntypedStorage:
     """A mapping that torch passes to another process as a copy of this descriptor."""
-    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
 
 
 def shared_storage(size: int) -> torch.UntypedStorage:

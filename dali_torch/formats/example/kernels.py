@@ -36,11 +36,11 @@ TILE = 32  # Records that are located and then decoded together, while they are 
 # In the six bytes that come before a short list's values: what each of the three lengths adds to the values' size.
 _LENGTHS, _EACH_LENGTH = 4 << 8 | 2 << 24, 1 << 8 | 1 << 24 | 1 << 40
 
-_ONE = np.uint64(1)
+_ONE, _THREE = np.uint64(1), np.uint64(3)
 _TOP_BITS = np.uint64(0x8080808080808080)
 _LOW_BITS = np.uint64(0x7F7F7F7F7F7F7F7F)
 _ODD_8, _ODD_16 = np.uint64(0xFF00FF00FF00FF00), np.uint64(0xFFFF0000FFFF0000)
-_ODD_32 = np.uint64(0xFFFFFFFF00000000)
+_LOW_32 = np.uint64(0xFFFFFFFF)
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -85,9 +85,9 @@ def varint(buffer: U8, at: int, end: int) -> tuple[Any, int]:
     word = _word(buffer, at)
     stops = ~word & _TOP_BITS
     value = word & (stops ^ (stops - _ONE)) & _LOW_BITS
-    value = (value & ~_ODD_8) | (value & _ODD_8) >> 1
-    value = (value & ~_ODD_16) | (value & _ODD_16) >> 2
-    value = (value & ~_ODD_32) | (value & _ODD_32) >> 4
+    value -= (value & _ODD_8) >> 1
+    value -= ((value & _ODD_16) >> 2) * _THREE
+    value = value & _LOW_32 | value >> 32 << 28
     if stops:
         return value, at + (np.int64(trailing_zeros(stops)) >> 3) + 1  # type: ignore[return-value]
     for byte in range(8, min(10, end - at)):
@@ -145,14 +145,18 @@ def field(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any]:
 
 
 @inline
-def _key_word(buffer: U8, at: int, end: int) -> Any:
-    word = _word(buffer, at)
-    return word if end - at >= 8 else word & (_ONE << np.uint64(8 * (end - at))) - _ONE
+def _first_bytes(word: Any, count: int) -> Any:
+    return word if count >= 8 else word & (_ONE << np.uint64(8 * count)) - _ONE
 
 
 @inline
-def key_hash(buffer: U8, at: int, stop: int, section: int) -> Any:
-    mixed = (np.uint64((stop - at) << 8 | section) ^ _key_word(buffer, at, stop)) * _MIX
+def _key_word(buffer: U8, at: int, end: int) -> Any:
+    return _first_bytes(_word(buffer, at), end - at)
+
+
+@inline
+def _hash(buffer: U8, at: int, stop: int, label: Any, first: Any) -> Any:
+    mixed = (label ^ first) * _MIX
     while at + 8 < stop:
         at += 8
         mixed = (mixed ^ mixed >> 32 ^ _key_word(buffer, at, stop)) * _MIX
@@ -160,10 +164,15 @@ def key_hash(buffer: U8, at: int, stop: int, section: int) -> Any:
 
 
 @inline
-def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words: U64) -> Any:
-    """The number of the key in this span, or -1."""
-    label, first = np.uint64((stop - start) << 8 | section), _key_word(buffer, start, stop)
-    slot = key_hash(buffer, start, stop, section) >> 64 - trailing_zeros(len(slots))
+def key_hash(buffer: U8, at: int, stop: int, section: int) -> Any:
+    return _hash(buffer, at, stop, np.uint64((stop - at) << 8 | section), _key_word(buffer, at, stop))
+
+
+@inline
+def _find_key(buffer: U8, start: int, stop: int, word: Any, section: int, slots: I64, words: U64) -> Any:
+    """The number of the key in this span, or -1. `word` has the eight bytes from its start."""
+    label, first = np.uint64((stop - start) << 8 | section), _first_bytes(word, stop - start)
+    slot = _hash(buffer, start, stop, label, first) >> 64 - trailing_zeros(len(slots))
     while slots[slot] >= 0:
         entry = np.uint64(slots[slot])
         known = entry + _ONE + _ONE
@@ -178,54 +187,62 @@ def _find_key(buffer: U8, start: int, stop: int, section: int, slots: I64, words
     return -1
 
 
-@njit(forceinline=False, error_model="numpy", **HELPER_OPTIONS)
-def _any_entry(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any, Any]:
-    """For the field at `at < end`: its key's span, where its first value starts, and where it stops.
+@inline
+def _note_usual_entries(buffer: U8, at: int, end: int, section: int, slots: I64, words: U64, noted: I64) -> int:
+    """`_note_entry` while entries are a key and then a value, with lengths of one byte. Returns where that ends."""
+    while at + 12 <= end:
+        head: Any = np.int64(load_le32(buffer, at))
+        stop, value_at = at + 2 + (head >> 8 & 0xFF), at + 4 + (head >> 24)
+        if head & 0xFF80FF != ENTRY | KEY << 16 or not value_at + 2 <= stop <= end:
+            break
+        if np.int64(load_le32(buffer, value_at - 2)) >> 16 != VALUE | stop - value_at - 2 << 8:
+            break
+        number = _find_key(buffer, at + 4, value_at, load_le64(buffer, at + 4), section, slots, words)
+        if number >= 0:
+            noted[np.uint64(number), 0], noted[np.uint64(number), 1] = value_at, stop
+        at = stop
+    return at
 
-    The key starts at -1 if the field is no entry, and the field stops at -1 if it is malformed.
-    """
+
+@inline
+def _note_entry(buffer: U8, at: int, end: int, section: int, slots: I64, words: U64, noted: I64) -> int:
+    """Note the field at `at < end` if it is a wanted key's entry. Returns where it stops, or -1 if it is malformed."""
     tag, at, end = field(buffer, at, end)
-    key_start = key_stop = 0 if tag == ENTRY else -1
+    if tag != ENTRY:
+        return -1 if tag == MALFORMED else end
+    key_start = key_stop = 0
     value_at = end
-    while key_start >= 0 and at < end:
+    while at < end:
         tag, start, stop = field(buffer, at, end)
         if tag == KEY:
             key_start, key_stop = start, stop
         elif tag == VALUE:
             value_at = min(value_at, at)
+        elif tag == MALFORMED:
+            return -1
         at = stop
-    return key_start, key_stop, value_at, -1 if tag == MALFORMED else end
-
-
-@inline
-def _entry(buffer: U8, at: int, end: int) -> tuple[Any, Any, Any, Any]:
-    """`_any_entry`, at once for the usual form: a key and then a value, with lengths of one byte."""
-    if at + 4 <= end:
-        head = np.int64(load_le32(buffer, at))
-        stop, value_at = at + 2 + (head >> 8 & 0xFF), at + 4 + (head >> 24)
-        fits = head & 0xFF80FF == ENTRY | KEY << 16 and value_at + 2 <= stop <= end
-        if fits and np.int64(load_le32(buffer, value_at - 2)) >> 16 == VALUE | stop - value_at - 2 << 8:
-            return at + 4, value_at, value_at, stop
-    return _any_entry(buffer, at, end)
+    number = _find_key(buffer, key_start, key_stop, _word(buffer, key_start), section, slots, words)
+    if number >= 0:
+        noted[np.uint64(number), 0], noted[np.uint64(number), 1] = value_at, end
+    return end
 
 
 @inline
 def locate(buffer: U8, at: int, end: int, lists: bool, slots: I64, words: U64, spans: I64, row: Any) -> bool:
     """Note each wanted key's last entry, from its first value on, or (0, 0). False if the record is malformed."""
-    for number in range(spans.shape[1]):
-        spans[row, number, 0] = spans[row, number, 1] = 0
+    noted = spans[row]
+    for number in range(len(noted)):
+        noted[number, 0] = noted[number, 1] = 0
     while at < end:
         section, entry_at, at = field(buffer, at, end)
         if section == MALFORMED:
             return False
         while entry_at < at and (section == CONTEXT or (lists and section == LISTS)):
-            key_start, key_stop, value_at, entry_at = _entry(buffer, entry_at, at)
-            if entry_at < 0:
-                return False
-            number = _find_key(buffer, key_start, key_stop, section, slots, words) if key_start >= 0 else -1
-            if number >= 0:
-                spans[row, np.uint64(number), 0] = value_at
-                spans[row, np.uint64(number), 1] = entry_at
+            entry_at = _note_usual_entries(buffer, entry_at, at, section, slots, words, noted)
+            if entry_at < at:
+                entry_at = _note_entry(buffer, entry_at, at, section, slots, words, noted)
+                if entry_at < 0:
+                    return False
     return True
 
 
