@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import xxhash
 
 from dali_torch.batch.deferred import PilPictures, Transform, Values
+from dali_torch.batch.memory import Recycled
 from dali_torch.batch.per_sample import apply
 from dali_torch.errors import BadRow
 from dali_torch.native.jit import I64, U8
@@ -28,6 +30,10 @@ from dali_torch.storage.stores import is_remote
 
 _MAX_FILE_BYTES = 2**31
 _TOO_LARGE = "it is over the limit of 2 GiB a picture. Shrink or remove it."
+_GRAIN_BYTES, _LEAST_GRAIN, _GLANCE = 4 << 20, 64, 4
+_ROOM_A_FILE, _MOST_ROOM = 1 << 20, 1 << 28  # Only the pages that are written take memory.
+_NO_ROOM = np.empty(0, np.uint8)
+_memory = Recycled()  # Page faults on fresh memory cost more than the read.
 
 
 class Strings(Sequence[str]):
@@ -41,7 +47,7 @@ class Strings(Sequence[str]):
         return len(self._ends)
 
     def __getitem__(self, index: Any) -> Any:
-        return os.fsdecode(self._bytes[self._ends[index - 1] + 1 if index else 0 : self._ends[index]])
+        return os.fsdecode(self._bytes[self._ends.item(index - 1) + 1 if index else 0 : self._ends.item(index)])
 
 
 class RemotePath(str):
@@ -83,6 +89,11 @@ class FileList:
     def __init__(self, paths: Sequence[Any]) -> None:
         self.paths = paths
 
+    @property
+    def grain(self) -> int:
+        """The files that make a task worth its fixed cost."""
+        return _LEAST_GRAIN
+
     def remote(self, sample: int) -> File | None:
         if not is_remote(path := os.fspath(self.paths[sample])):
             return None
@@ -101,6 +112,15 @@ class FrozenFileList(FileList):
             self.sizes = np.array([size for size, _ in stamps], np.int64)
             self._versions = Strings(version for _, version in stamps)
         self.paths = Strings(paths)
+
+    @cached_property
+    def grain(self) -> int:
+        """More of small local files, going by a few."""
+        sizes = []
+        for sample in () if len(self.sizes) else range(0, len(self.paths), len(self.paths) // _GLANCE + 1):
+            with suppress(OSError):
+                sizes.append(os.stat(self.paths[sample]).st_size)
+        return max(_GRAIN_BYTES // (max(sizes, default=0) or _GRAIN_BYTES), _LEAST_GRAIN)
 
     def remote(self, sample: int) -> File | None:
         if not len(self.sizes) or not is_remote(path := self.paths[sample]):
@@ -123,7 +143,7 @@ class _Load:
 class FileReader(Reader):
     """Without `labels`, a sample's label is its path. Without `loader`, the files are read as pictures."""
 
-    takes_gil, grain = True, 64
+    takes_gil = True
 
     def __init__(
         self, files: FileList, labels: Labels | None, dataset: Any, loader: Callable[[str], Any] | None, replaces: bool
@@ -132,6 +152,7 @@ class FileReader(Reader):
         self._transform, self._relabel = dataset.transform, dataset.target_transform
         self._load = loader and _Load(Forgiving(loader) if replaces else loader, dataset.transform)
         self.size, self.replaces, self.users_code = len(files.paths), replaces, self._labels.mutable
+        self.grain = _LEAST_GRAIN if loader else files.grain
         self._own_labels = labels is not None
         if len(files.sizes) and not loader:
             self.remote_bytes = float(self._fetched.mean())
@@ -153,8 +174,11 @@ class FileReader(Reader):
             return self._columns(request.ids, [])
         with request.timing("read"):
             rows, remote = range(len(request.ids)), list(map(self._files.remote, request.ids.tolist()))
+            if not any(remote):
+                paths = list(map(self._files.paths.__getitem__, request.ids.tolist()))
+                return self._columns(request.ids, _read_all_local(paths))
             contents = partial(self._contents, request)
-            if not any(remote) or (request.staged is not None and request.staged.min() >= 0):
+            if request.staged is not None and request.staged.min() >= 0:
                 return self._columns(request.ids, list(map(contents, rows, remote)))
             with ThreadPoolExecutor(FETCH_THREADS, initializer=current_stop().obey) as pool:
                 return self._columns(request.ids, list(pool.map(contents, rows, remote)))
@@ -196,13 +220,24 @@ def read_file(path: str, remote: File | None, row: int) -> U8:
     return data
 
 
-def _read_local(path: str, row: int) -> U8:
+def _read_all_local(paths: list[str]) -> list[U8]:
+    room, contents = _memory.take(min(len(paths) * _ROOM_A_FILE, _MOST_ROOM)), []
+    for row, path in enumerate(paths):
+        contents.append(data := _read_local(path, row, room))
+        room = room[len(data) :] if len(data) <= len(room) else room
+    return contents
+
+
+def _read_local(path: str, row: int, room: U8 = _NO_ROOM) -> U8:
+    """A file's bytes, at the start of `room` if they fit there."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size >= _MAX_FILE_BYTES:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            if (size := os.fstat(descriptor).st_size) >= _MAX_FILE_BYTES:
                 raise BadRow(row, _TOO_LARGE)
-            data = np.empty(size, np.uint8)
-            return data[: file.readinto(data.data)]
+            data = room[:size] if size <= len(room) else np.empty(size, np.uint8)
+            return data[: os.readv(descriptor, [data.data])]
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise BadRow(row, f"it cannot be read ({error.strerror}). Restore it, or check its permissions.") from None
