@@ -30,7 +30,7 @@ from dali_torch.storage.stores import is_remote
 
 _MAX_FILE_BYTES = 2**31
 _TOO_LARGE = "it is over the limit of 2 GiB a picture. Shrink or remove it."
-_GRAIN_BYTES, _LEAST_GRAIN, _GLANCE = 4 << 20, 64, 4
+_GRAIN_BYTES, _LEAST_GRAIN, _FEWEST_TASKS, _GLANCE = 4 << 20, 64, 16, 4
 _ROOM_A_FILE, _MOST_ROOM = 1 << 20, 1 << 28  # Only the pages that are written take memory.
 _NO_ROOM = np.empty(0, np.uint8)
 _memory = Recycled()  # Page faults on fresh memory cost more than the read.
@@ -115,12 +115,13 @@ class FrozenFileList(FileList):
 
     @cached_property
     def grain(self) -> int:
-        """More of small local files, going by a few."""
+        """More of small local files, going by a few, as long as an epoch has tasks for several workers."""
         sizes = []
         for sample in () if len(self.sizes) else range(0, len(self.paths), len(self.paths) // _GLANCE + 1):
             with suppress(OSError):
                 sizes.append(os.stat(self.paths[sample]).st_size)
-        return max(_GRAIN_BYTES // (max(sizes, default=0) or _GRAIN_BYTES), _LEAST_GRAIN)
+        worthwhile = _GRAIN_BYTES // (max(sizes, default=0) or _GRAIN_BYTES)
+        return max(min(worthwhile, len(self.paths) // _FEWEST_TASKS), _LEAST_GRAIN)
 
     def remote(self, sample: int) -> File | None:
         if not len(self.sizes) or not is_remote(path := self.paths[sample]):

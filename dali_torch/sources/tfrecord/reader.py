@@ -15,6 +15,7 @@ from dali_torch.sources.records import Records
 from dali_torch.storage.local import OpenFiles
 
 _GRAIN_RECORDS, _GRAIN_BYTES = 16_384, 8 << 20
+_FEWEST_TASKS, _FEWEST_PICTURES = 16, 64
 SURVEY_RECORDS, _SURVEY_BYTES, _SURVEY_RUNS = 1000, 32 << 20, 16
 GLANCE_RECORDS = 8  # Saved states depend on it.
 
@@ -47,6 +48,8 @@ class RecordReader(Reader):
         self.turn_block = records.block
         self.replaces, self.takes_gil, self.inflation = replaces, selection.takes_gil, records.inflation
         self.grain = int(np.clip(_GRAIN_BYTES / max(records.mean_size, 1), 1, _GRAIN_RECORDS))
+        if selection.column_names():  # Pictures take long enough that even a small epoch is worth sharing out.
+            self.grain = min(self.grain, max(self.size // _FEWEST_TASKS, _FEWEST_PICTURES))
         self.locate, self.remote_sizes, self.ranges = records.locate, records.remote_sizes, records.ranges  # type: ignore[method-assign]
 
     @cached_property
