@@ -11,8 +11,7 @@ from typing import Any
 import deflate
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import extending, types
 from numpy.typing import NDArray
 
 from dali_torch.native.jit import I64, U8, U32, copy_bytes, inline, kernel, load_be64, load_le32, load_le64, store_le64
@@ -49,6 +48,8 @@ _DEPTHS = np.array([31, 0, 24, 15, 24, 0, 24])  # By colour type, the sum of the
 _BEST_DEFLATE = 1032  # Deflate spends at least two bits on 258 bytes.
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4
+_BYTES, _WIDE = ir.VectorType(ir.IntType(8), 4), ir.VectorType(ir.IntType(16), 4)
+intrinsic: Any = extending.intrinsic
 
 
 @inline
@@ -162,9 +163,6 @@ def _read_all(files: U8, ends: I64, headers: I64, streams: U8) -> bool:
         size = _append_chunks(files, start + header[4], streams, size)
         start, ends[row] = ends[row], size
     return True
-
-
-_BYTES, _WIDE = ir.VectorType(ir.IntType(8), 4), ir.VectorType(ir.IntType(16), 4)
 
 
 @intrinsic
