@@ -14,9 +14,10 @@ from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from dali_torch.batch.deferred import Target
 from dali_torch.integrations import accelerate, lightning, stock_trainer, torch_internals
 from dali_torch.integrations.foreign import ForeignBatches, ForeignLoader
-from dali_torch.integrations.frames import asker, in_for_loop
+from dali_torch.integrations.frames import in_for_loop
 from dali_torch.integrations.framework import Framework, ending, order_is_open, sampler_to_split
-from dali_torch.integrations.lightning import EpochSampler, MapStyle, SelfSharding
+from dali_torch.integrations.hooks import Hooked
+from dali_torch.integrations.lightning import EpochSampler, MapStyle
 from dali_torch.loader.delivery import Delivery, Info
 from dali_torch.loader.epochs import Dealing
 from dali_torch.loader.loader import Batches, Loader, PassOptions
@@ -41,7 +42,7 @@ class _CoreShare(int):
     """A `num_workers` that the user has left to us."""
 
 
-class DataLoader(torch.utils.data.DataLoader[Any]):
+class DataLoader(Hooked):
     """A replacement for torch's DataLoader.
 
     Over dali_torch's datasets it gives this rank's share of each epoch, on the device. Any other dataset is loaded as
@@ -131,7 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.seed, self.rank, self.world_size = seed if seed is None else operator.index(seed), rank, world_size
         self.shuffle, self._source, self._accelerated = shuffle, dataset, False
         self._transfer: Transfer | None = None
-        self._set_up_by: Framework | None = None
+        self._set_up_by = None
         self._restored = False
         self._order_is_open = shuffle is None and not sampled and order_is_open(dataset)
         self._loader = Loader(dataset) if ours else ForeignLoader()
@@ -285,53 +286,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             name = f"{self.epoch_size()} samples of {' and '.join(map(repr, members(self._source)))}"
         return "\n  ".join([f"DataLoader({name}, batch_size={self.batch_size}, device={self._device()})", *plans])
 
-    @property
-    def dataset(self) -> Any:
-        if isinstance(self._loader, Loader) or self.batch_transform is not None or self.memory_format is not None:
-            accelerate.refuse_rebuild()
-        if lightning.owns(asker()) and isinstance(self._loader, Loader) and not isinstance(self.sampler, EpochSampler):
-            return SelfSharding(self._source)
-        return self._source
-
-    @dataset.setter
-    def dataset(self, dataset: Any) -> None:
-        vars(self)["dataset"] = dataset
-
-    @property
-    def sampler(self) -> Any:
-        if lightning.owns(asker()):  # It asks before it announces an epoch.
-            lightning.finish_restoring()
-        return vars(self)["sampler"]
-
-    @sampler.setter
-    def sampler(self, sampler: Any) -> None:
-        vars(self)["sampler"] = sampler
-
-    @property
-    def worker_init_fn(self) -> Any:
-        if lightning.owns(asker()):  # Fabric asks this of every loader that it sets up.
-            vars(self)["_set_up_by"] = lightning.setting_up() or self._set_up_by
-        return vars(self)["worker_init_fn"]
-
-    @worker_init_fn.setter
-    def worker_init_fn(self, function: Any) -> None:
-        vars(self)["worker_init_fn"] = function
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Accelerate asks this of a loader that it is to prepare, and would otherwise shard it a second time."""
-        if isinstance(self._loader, Loader) and (accelerator := accelerate.preparing()):
-            self._set_up_by = accelerate.framework_of(accelerator)
-            accelerate.adopt(accelerator)
-            self._accelerated, self.use_stateful_dataloader = True, accelerator.use_stateful_dataloader
-            if self.device is None and accelerator.device_placement:
-                self.device = accelerator.device
-        return isinstance(self._loader, Loader)
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        """Accelerate marks all that it has prepared."""
-
     def _ours(self, method: str) -> Loader:
         if isinstance(self._loader, ForeignLoader):
             raise TypeError(f"{method} needs one of our datasets. dt.from_dataset makes one of yours.")
@@ -347,9 +301,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             self.seed, cursor = seed, self._ours("seed").epochs.cursor
             if not self._restored:
                 cursor.seed, cursor.own_seed = seed, 0
-
-    def _framework(self) -> Framework | None:
-        return lightning.running(self) or self._set_up_by
 
     def _device(self) -> torch.device:
         if self.device is None:
