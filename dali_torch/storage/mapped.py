@@ -30,7 +30,7 @@ def _write_all(descriptor: int, addresses: I64, sizes: I64) -> bool:
         for row in range(count):
             address, size = addresses[first + row], sizes[first + row]
             vectors[row, 0], vectors[row, 1], total = address, size, total + size
-            for line in range(address & -_CACHE_LINE, address + min(size, 4 * _CACHE_LINE), _CACHE_LINE):
+            for line in range(address & -_CACHE_LINE, address + min(size, 16 * _CACHE_LINE), _CACHE_LINE):
                 prefetch(line)
         if _pwritev(np.int32(descriptor), vectors.ctypes.data, np.int32(count), written) != total:
             return False
