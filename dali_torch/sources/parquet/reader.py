@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from dali_torch.errors import BadRow
 from dali_torch.formats.parquet.file import Damaged
 from dali_torch.formats.parquet.rows import Strings, unpack
 from dali_torch.native.jit import I64, U8
-from dali_torch.order.sampling import Epoch
+from dali_torch.order.sampling import Epoch, Lanes
 from dali_torch.sources.parquet import slots
 from dali_torch.sources.parquet.runs import Run, pieces_of, scattered_rows
 from dali_torch.sources.parquet.table import Table
@@ -59,6 +59,13 @@ class TableReader(Reader):
         self.grain = int(np.clip(_GRAIN_BYTES / max(self.remote_bytes, 1), 1, _GRAIN_ROWS))
         self.locate = table.locate  # type: ignore[method-assign]
         self._order: tuple[object, I64, I64] = None, _NOTHING, _NOTHING
+
+    def lanes(self, shuffle: bool, world_size: int, memory: int) -> Lanes | None:
+        """Windows are of equal length: a short last one would end before the next pass's first had been decoded."""
+        if not (lanes := super().lanes(shuffle, world_size, memory)):
+            return None
+        length = -(-self.size // world_size)
+        return replace(lanes, window=-(-length // -(-length // lanes.window)))
 
     def stream(self, epoch: Epoch, places: I64, counts: I64 | None) -> I64:
         """Whole runs are shuffled, so that a window cuts only the two at its ends."""
