@@ -6,9 +6,7 @@ The workers' tasks and the training process's gathering of their results run her
 recipe from the second epoch on. What the training process spends on messages and on launching kernels is left out.
 """
 
-import os
 import pickle
-import tempfile
 import time
 from statistics import median
 
@@ -22,6 +20,7 @@ from dali_torch.batch.columns import concatenate
 from dali_torch.batch.deferred import Target
 from dali_torch.images.gpu.decoder import staged_groups
 from dali_torch.loader.batches import BatchMaker
+from dali_torch.loader.pool import dumps
 from dali_torch.loader.slabs import Slabs
 from dali_torch.loader.worker import Task, TaskRunner
 from dali_torch.order.draws import Draws
@@ -41,7 +40,7 @@ def milliseconds(job: Job) -> tuple[float, float]:
                 Task(ids[at : at + maker.grain], keys[at : at + maker.grain], None, slab, at, [0, job.batch])
                 for at in range(0, job.batch, maker.grain)
             ]
-            results = [pickle.dumps(run(task)) for task in tasks]
+            results = [dumps(run(task)) for task in tasks]
             marks.append(time.process_time())
             crops = [pickle.loads(result).made.batch[0].column for result in results]
             staged_groups(slabs.lend(slab, crops[0].words), concatenate(*(each.sizes for each in crops)), False)
@@ -51,9 +50,8 @@ def milliseconds(job: Job) -> tuple[float, float]:
 
 def feed(smoke: bool) -> script.Table:
     rows = []
-    with tempfile.TemporaryDirectory() as os.environ["DALI_TORCH_CACHE"]:
-        for name, title in (("folder", "An image folder"), ("train", "TFRecords")):
-            rows.append([title, *(f"{cost:.1f}" for cost in milliseconds(script.prepared(name, smoke)))])
+    for name, title in (("folder", "An image folder"), ("train", "TFRecords")):
+        rows.append([title, *(f"{cost:.1f}" for cost in milliseconds(script.prepared(name, smoke)))])
     return ["Source", "Workers, ms a batch of 256", "Gathering in the training process, ms"], rows
 
 

@@ -18,6 +18,7 @@ from dali_torch.batch.deferred import Output, Program, Target, Unfinished
 from dali_torch.batch.memory import Allocate
 from dali_torch.batch.per_sample import Stack, as_tensor, call, stack
 from dali_torch.batch.seeding import Seed
+from dali_torch.formats.jpeg.several import Seekable
 from dali_torch.images.decode import Decoded, Encoded, Region
 from dali_torch.images.gpu.decoder import Packer
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT
@@ -29,7 +30,7 @@ from dali_torch.images.plan import Plan
 from dali_torch.images.render import render, render_all, unpack
 from dali_torch.images.tiles import Tiles
 from dali_torch.images.window import Window
-from dali_torch.native.jit import I64, U8, U64
+from dali_torch.native.jit import I64
 from dali_torch.order.draws import Draws
 
 Pixels = Encoded | Decoded
@@ -58,7 +59,7 @@ class Work:
 class _Windows(list[LazyImage]):
     """Lazy pictures, as the device's decoder takes them."""
 
-    def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
+    def seekable(self, row: int) -> Seekable | None:
         return source.seekable if isinstance(source := self[row].source, Tiles) else None
 
     def region(self, row: int, box: I64) -> Region:
@@ -72,6 +73,12 @@ def _rendered(leaf: Any) -> Any:
     return leaf
 
 
+def leading_rescale(plan: Plan, target: Target) -> Rescale:
+    """On the CPU, a leading rescale is applied as the pixels are written, and so costs nothing."""
+    first = plan.ops[0] if plan.ops and target.on_host and plan.form.sample_type is SampleType.PIL else None
+    return first if isinstance(first, Rescale) and first.dtype is torch.float32 else UNCHANGED
+
+
 class Column:
     def __init__(
         self, plan: Plan, route: Route, work: Work, pictures: Pixels, draws: Draws, allocate: Allocate
@@ -83,9 +90,7 @@ class Column:
         self._samples: list[Any] = []
         self._stack: Stack | None = None  # In their place, if the batched steps cannot take the first.
 
-        # On the CPU, a leading rescale is applied as the pixels are written, and so costs nothing.
-        first = plan.ops[0] if plan.ops and on_host and plan.form.sample_type is SampleType.PIL else None
-        self._rescale = first if isinstance(first, Rescale) and first.dtype is torch.float32 else UNCHANGED
+        self._rescale = leading_rescale(plan, work.target)
         self._program = Program(plan.ops[self._rescale is not UNCHANGED :])
         final = not (on_host and any(map(reshapes, self._program.ops)))
         self._memory, self._last = (allocate, work.target.channels_last) if final else (work.temporary, False)
@@ -104,9 +109,14 @@ class Column:
         self._rows = (self._out.permute(0, 2, 3, 1) if self._last else self._out).flatten(1).numpy()
         self._table = self._rescale.table(channels)
 
-    def add_all(self, pictures: Decoded) -> None:
-        source, fields = pictures.data.reshape(-1), self.window.fields
-        render_all(source, pictures.layout, pictures.ids, fields, self._fill, self._table, self._last, self._rows)
+    def add_all(self, pictures: Pixels) -> None:
+        """For `Route.RENDER`."""
+        how = self.window.fields, self._fill, self._table, self._last, self._rows
+        if isinstance(pictures, Decoded):
+            return render_all(pictures.data.reshape(-1), pictures.layout, pictures.ids, *how)
+        boxes = self.window.boxes()
+        for row in pictures.render_plain(boxes, *how):
+            self.begin(row, pictures.region(row, boxes[row]), None)
 
     def begin(self, row: int, region: Region | None, tiles: Tiles | None) -> PIL.Image.Image | None:
         """Write a picture into the batch, or else give what the per-sample steps start from."""

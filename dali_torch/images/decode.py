@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,11 +28,14 @@ from dali_torch.formats import png
 from dali_torch.formats.jpeg import crop, progressive
 from dali_torch.formats.jpeg import header as jpeg
 from dali_torch.formats.jpeg.seek import build_table
-from dali_torch.native.jit import I64, U8, U64
+from dali_torch.formats.jpeg.several import Jpegs, Seekable
+from dali_torch.images.crops import render_jpegs
+from dali_torch.native.jit import F32, I64, U8, U64
 
 MAX_PIXELS = 178_956_970  # Where Pillow too gives up.
 SEEK_TABLES = "seek-v1"  # The folder in the cache. Its name is the format's version.
 WORTH_STORING = 3000  # Bytes. A smaller JPEG's table is as quickly built as found.
+_SETTINGS = "DALI_TORCH_SEEK_CACHE_GB", "DALI_TORCH_CACHE", "XDG_CACHE_HOME", "HOME"  # All that the store depends on.
 _TRUSTED_PIXELS = 2048 * 2048  # Up to this size, it costs little to decode whatever a header declares.
 _SCRATCH_BYTES = 16 << 20
 _SPARE = 4096  # Lets the resize read whole vectors at the end of the last row.
@@ -57,16 +59,16 @@ def _buffer(height: int, width: int) -> U8:
 
 
 @lru_cache(maxsize=1)
-def _store(process: int, root: Path, limit: int) -> TableStore:
+def _store(process: int, *settings: str | None) -> TableStore:
     """`process` is part of the key because a forked child must not share its parent's file offset."""
-    return TableStore(root / SEEK_TABLES, limit)
+    return TableStore(cache_root() / SEEK_TABLES, int(positive_number(_SETTINGS[0], 16) * 2**30))
 
 
 def table_store() -> TableStore:
-    return _store(os.getpid(), cache_root(), int(positive_number("DALI_TORCH_SEEK_CACHE_GB", 16) * 2**30))
+    return _store(os.getpid(), *map(os.environ.get, _SETTINGS))
 
 
-def seek_table(store: TableStore, data: U8, header: I64) -> U64:
+def seek_table(data: U8, header: I64, store: TableStore) -> U64:
     """A JPEG's seek table: from the store, or else built and stored. It is empty if the scan is not valid."""
     if len(data) <= WORTH_STORING:
         return build_table(data, header)
@@ -176,12 +178,22 @@ class Encoded:
             )
         return torch.from_numpy(values).permute(2, 0, 1)
 
-    def seekable(self, row: int) -> tuple[U8, I64, U64] | None:
+    def seekable(self, row: int) -> Seekable | None:
         """The bytes, header and seek table of a JPEG of the kind that we decode ourselves."""
         data, header, (_, _, components, plain) = self._pictures[row], self._headers[row], self._frames[row]
         if not plain or components not in (1, len(self.mode)):
             return None
-        return data, header, seek_table(self._store, data, header)
+        return data, header, seek_table(data, header, self._store)
+
+    def render_plain(
+        self, boxes: I64, windows: I64, fill: int, rescale: F32, channels_last: bool, out: np.ndarray
+    ) -> list[int]:
+        """`region`, `render` and `unpack` for the JPEGs that have a seek table. Gives the other rows."""
+        seekables = list(map(self.seekable, range(len(boxes))))
+        if not any(seekables):
+            return list(range(len(boxes)))
+        left = render_jpegs(*Jpegs.of(seekables), boxes, windows, fill, rescale, channels_last, _scratch.bytes, out)
+        return np.flatnonzero(left).tolist()
 
     def region(self, row: int, box: I64) -> Region:
         """Decode at least the box (top, left, bottom, right). The result is valid until this thread decodes again."""

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import PIL.Image
-import PIL.ImageFile
 import simplejpeg
 import torch
 from torch import Tensor
@@ -22,8 +19,8 @@ from dali_torch.batch.per_sample import takes_keywords
 from dali_torch.batch.seeding import Seed, Seeder
 from dali_torch.images import opening
 from dali_torch.images.albumentations import Run
-from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work
-from dali_torch.images.decode import Decoded, Encoded, decoded_together, decoder_settings, opened, packed
+from dali_torch.images.column import FRAME_TAG, Column, Pixels, Route, Work, leading_rescale
+from dali_torch.images.decode import Decoded, Encoded, as_bytes, decoded_together, decoder_settings, opened
 from dali_torch.images.endings import shorten_in_worker
 from dali_torch.images.gpu.decoder import Packer
 from dali_torch.images.gpu.packing import LARGEST_OUTPUT, pack_crops
@@ -105,20 +102,22 @@ class Pipeline:
 
     def warm(self) -> None:
         """Compile the kernels, so that forked workers need not each do so."""
-        whole = Window.whole(np.ones((1, 2), np.int64))
-        encoded = np.frombuffer(bytearray(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))), np.uint8)
-        Encoded([encoded], "RGB").region(0, np.array([0, 0, 8, 8]))
-        pixels = render(*packed(PIL.Image.new("RGB", (1, 1))), whole.fields[0], 0)
-        PIL.Image.new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
-        Encoded([np.frombuffer(bytearray(png.getvalue()), np.uint8)], "RGB").region(0, np.array([0, 0, 1, 1]))
-        if self.target.decodes:
-            pack_crops(Encoded([encoded], "RGB"), whole, 0, private)
+        whole, box = Window.whole(np.ones((1, 2), np.int64)), np.array([0, 0, 1, 1])
+        encoded = Encoded([as_bytes(simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8)))], "RGB")
+        if self.decodes:
+            pack_crops(encoded, whole, 0, private, checks=1)
+        if list(self.routes.values()) == [Route.RENDER] and not self.size:
+            (own,), row = self.plans.values(), np.empty((1, 3), np.float32)
+            out = row if leading_rescale(own, self.target).dtype is torch.float32 else row.view(np.uint8)
+            encoded.render_plain(whole.boxes(), whole.fields, 0, UNCHANGED.table(3), False, out)
+        else:
+            pixels = render(*encoded.region(0, box), whole.fields[0], 0)
+            for dtype in (np.uint8, np.float32):
+                unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
         if self.per_sample and not self.size:
             opening.warm()
         for own in self.plans.values() if self.target.on_host else ():
             warm_kernels(own)
-        for dtype in (np.uint8, np.float32):
-            unpack(pixels, UNCHANGED.table(3), False, np.empty(3, dtype))
 
     def run(self, files: Any, draws: Draws, allocate: Allocate) -> dict[int, Any]:
         """The columns, by their tags. Raises `BadRow`, `Mismatch` or `TransformFailed`."""
@@ -132,7 +131,7 @@ class Pipeline:
             for tag, own in self.plans.items()
         }
         with self._seeder.borrowed() if self.per_sample else nullcontext(lambda key: None) as seed:
-            if isinstance(pictures, Decoded) and not self.per_sample:
+            if renders and (isinstance(pictures, Decoded) or len(columns) == 1):  # Columns would share a decoding.
                 for column in columns.values():
                     column.add_all(pictures)
             else:

@@ -53,7 +53,7 @@ class Tiles:
             PIL.Image.MAX_IMAGE_PIXELS or _LARGEST, _LARGEST
         ):
             return None
-        tiles = Tiles(data, header, seek_table(table_store(), data, header) if plain else np.empty(0, np.uint64))
+        tiles = Tiles(data, header, seek_table(data, header, table_store()) if plain else np.empty(0, np.uint64))
         if not plain or not _BARE.match(data[:plain].data):
             try:
                 _ = tiles.info

@@ -161,7 +161,7 @@ class _Line:
 
     def __call__(self, task: Any) -> Any:
         try:
-            self._connection.send_bytes(_dumps(task))
+            self._connection.send_bytes(dumps(task))
             reply = self._connection.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
@@ -207,7 +207,7 @@ class _Pickler(pickle.Pickler):
         return _tensor, (pickle.PickleBuffer(data.data), value.dtype, value.shape)
 
 
-def _dumps(value: Any) -> bytes:
+def dumps(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream, protocol=5).dump(value)
     return stream.getvalue()
@@ -216,10 +216,10 @@ def _dumps(value: Any) -> bytes:
 def _failure(error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error))
     try:
-        pickle.loads(reply := _dumps((error, trace)))
+        pickle.loads(reply := dumps((error, trace)))
         return reply
     except Exception:
-        return _dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+        return dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
 
 
 def _answer(work: Work, connections: Sequence[Connection], broken: BaseException | None) -> None:
@@ -229,7 +229,7 @@ def _answer(work: Work, connections: Sequence[Connection], broken: BaseException
                 assert isinstance(connection, Connection)
                 task = connection.recv_bytes()
                 try:
-                    reply = _failure(broken) if broken else _dumps((work(pickle.loads(task)), None))
+                    reply = _failure(broken) if broken else dumps((work(pickle.loads(task)), None))
                 except Exception as error:
                     reply = _failure(error)
                 connection.send_bytes(reply)

@@ -31,7 +31,7 @@ SWITCH = "DALI_TORCH_BACKGROUND_COMPILE"
 # Their modules do not import torch.
 _COMPILED = (
     *("storage.local:", "formats.tfrecord.framing:_first_fault", "images.window:source_boxes"),
-    *("formats.jpeg.header:", "formats.jpeg.seek:", "formats.jpeg.crop:"),
+    *("formats.jpeg.header:", "formats.jpeg.seek:", "images.crops:", "formats.jpeg.crop:"),
     *("images.render:render", "images.render:unpack"),
 )
 _LOOK_SECONDS = 0.2

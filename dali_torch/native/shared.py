@@ -66,5 +66,9 @@ class SharedMemory:
             for extent in set(range(-(-offset // _EXTENT), (offset + size) // _EXTENT)) - self._populated:
                 self._populated.add(extent)
                 # A huge page is made only from a range that has a page already.
-                for length, advice in ((1, _MADV_POPULATE_READ), (_EXTENT, _MADV_COLLAPSE), (_EXTENT, _MADV_POPULATE_READ)):
+                for length, advice in (
+                    (1, _MADV_POPULATE_READ),
+                    (_EXTENT, _MADV_COLLAPSE),
+                    (_EXTENT, _MADV_POPULATE_READ),
+                ):
                     advise(self._mapping, extent * _EXTENT, length, advice)

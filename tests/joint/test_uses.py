@@ -235,7 +235,12 @@ def test_the_fused_distortion_agrees_with_the_op(sample_type):
     params = op.draw(Draws.at(0, np.arange(40)), (3, 70, 90))
     expected = op.apply(torch.from_numpy(pixels[..., :3]).permute(2, 0, 1).repeat(40, 1, 1, 1), params)
     for row, image in zip(params, expected, strict=True):
-        distort((changed := pixels.copy()).reshape(-1).view(np.uint32), row, sample_type is SampleType.PIL, sample_type.blend_bias)
+        distort(
+            (changed := pixels.copy()).reshape(-1).view(np.uint32),
+            row,
+            sample_type is SampleType.PIL,
+            sample_type.blend_bias,
+        )
         assert np.array_equal(changed[..., :3], image.permute(1, 2, 0))
 
 

@@ -29,7 +29,7 @@ COMPONENT_OF = STEPS + 4  # For each block of an MCU: its component, its DC tabl
 DC_TABLE_OF = COMPONENT_OF + MAX_BLOCKS
 AC_TABLE_OF = DC_TABLE_OF + MAX_BLOCKS
 SCANS = AC_TABLE_OF + MAX_BLOCKS  # Offset of the first scan's marker; 0 unless it is progressive and otherwise plain.
-_FIELDS = SCANS + 1
+FIELDS = SCANS + 1
 
 
 @inline
@@ -124,7 +124,7 @@ def _note_scan(data: U8, at: int, end: int, tables: I64, header: I64) -> bool:
 
 def _frame_alone(data: U8) -> I64:
     """A header without a `SCAN`, which leaves the picture to libjpeg-turbo."""
-    header = np.zeros(_FIELDS, np.int64)
+    header = np.zeros(FIELDS, np.int64)
     with suppress(ValueError, KeyError):  # simplejpeg has no name for some subsamplings.
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data) if len(data) else (0, 0, "", "")
         header[:FRAME] = height, width, {"Gray": 1, "YCbCr": 3, "RGB": 3}[colours]
@@ -135,7 +135,7 @@ def _frame_alone(data: U8) -> I64:
 @kernel
 def read_header(data: U8) -> I64:
     """The header of any bytes. Once `SCAN` is set, the segments before it are known to lie inside `data`."""
-    header, tables = np.zeros(_FIELDS, np.int64), np.zeros(8, np.int64)
+    header, tables = np.zeros(FIELDS, np.int64), np.zeros(8, np.int64)
     if len(data) < 4 or data[0] != 0xFF or data[1] != SOI:
         return header
     at, jfif, transform = 2, False, -1

@@ -25,8 +25,8 @@ from dali_torch.images.gpu.packing import (
     START,
     TILES,
     WORDS,
+    Packable,
     PackedCrops,
-    Seekable,
     pack_crops,
 )
 from dali_torch.images.window import Window
@@ -118,7 +118,7 @@ class Packer:
         self._channels_last, self._checked_calls = target.channels_last, _CHECKED_CALLS * (target.decode == "auto")
 
     def __call__(
-        self, pictures: Seekable, window: Window, fill: int, channels: int, allocate: Allocate
+        self, pictures: Packable, window: Window, fill: int, channels: int, allocate: Allocate
     ) -> tuple[PackedCrops, DeviceDecoder]:
         crops = pack_crops(pictures, window, fill, allocate, _CHECKS * (self._checked_calls > 0))
         self._checked_calls -= bool(crops.sizes[:, TILES].any())

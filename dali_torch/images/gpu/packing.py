@@ -14,11 +14,12 @@ from torch import Tensor
 
 from dali_torch.batch.columns import Items, concatenate, take
 from dali_torch.batch.per_sample import Allocate
+from dali_torch.formats.jpeg.several import Jpegs, Seekable, jpeg_at
 from dali_torch.formats.jpeg.tiles import pack
 from dali_torch.images.decode import Region
 from dali_torch.images.render import render
 from dali_torch.images.window import EARLY, SIZE, Window, tap_count, taps
-from dali_torch.native.jit import I32, I64, U8, U64, kernel
+from dali_torch.native.jit import I32, I64, U32, U64, kernel
 
 WORKSPACE_WORDS = 1 << 26  # The device memory in which pictures are decoded, as many at a time as fit.
 LARGEST_OUTPUT = 1 << 22  # Pixels.
@@ -44,10 +45,10 @@ class PackedCrops(NamedTuple):
     expected: Items  # For each picture None, or the host's packed pixels, against which the device's are checked.
 
 
-class Seekable(Protocol):
+class Packable(Protocol):
     """Pictures by their rows, as `Encoded` has them."""
 
-    def seekable(self, row: int) -> tuple[U8, I64, U64] | None: ...
+    def seekable(self, row: int) -> Seekable | None: ...
 
     def region(self, row: int, box: I64) -> Region: ...
 
@@ -72,22 +73,33 @@ def _write_filter(window: I64, box: I64, out: I32) -> int:
 
 
 @kernel
-def _write_crop(data: U8, header: I64, table: U64, box: I64, window: I64, out: I32, sizes: I64, limit: int) -> bool:
-    """Write a box's tiles and filter. False if they do not fit `out`, or need over `limit` words on the device."""
-    words, tiles, blocks = pack(data, header, table, box, out)
-    written, pixels = _write_filter(window, box, out[words:]) if words else 0, (box[2] - box[0]) * (box[3] - box[1])
-    sizes[WORDS], sizes[FILTER] = words + written, words
-    sizes[TILES], sizes[BLOCKS], sizes[PIXELS] = tiles, blocks, pixels
-    return written > 0 and words + written + blocks * BLOCK_WORDS + pixels <= limit
+def _write_crops(
+    spans: I64, headers: I64, tables: U64, boxes: I64, windows: I64, first: int, words: I32, sizes: I64, limit: int
+) -> int:  # fmt: skip
+    """Write the tiles and filters of the pictures from row `first` on, each straight after the one before.
+
+    Gives the first row that has no seek table, does not fit its room, or needs over `limit` words on the device.
+    """
+    pitch = len(words) // len(boxes)
+    for row in range(first, len(boxes)):
+        (data, header, table), box, own = jpeg_at(spans, headers, tables, row), boxes[row], sizes[row]
+        own[START] = sizes[row - 1, START] + sizes[row - 1, WORDS] - pitch if row else 0
+        out = words[row * pitch + own[START] : (row + 1) * pitch]
+        own[FILTER], own[TILES], own[BLOCKS] = pack(data, header, table, box, out)
+        written = _write_filter(windows[row], box, out[own[FILTER] :]) if own[FILTER] else 0
+        own[WORDS], own[PIXELS] = own[FILTER] + written, (box[2] - box[0]) * (box[3] - box[1])
+        if written == 0 or own[WORDS] + own[BLOCKS] * BLOCK_WORDS + own[PIXELS] > limit:
+            return row
+    return len(boxes)
 
 
 def _write_pixels(pixels: np.ndarray, size: I64, out: I32, sizes: I64) -> None:
     out[: len(pixels)] = pixels.view(np.int32)
     written = _write_filter(Window.whole(size[None]).fields[0], np.array([0, 0, *size]), out[len(pixels) :])
-    sizes[:] = 0, len(pixels) + written, len(pixels), 0, 0, 0
+    sizes[WORDS:] = len(pixels) + written, len(pixels), 0, 0, 0
 
 
-def pack_crops(pictures: Seekable, window: Window, fill: int, allocate: Allocate, checks: int = 0) -> PackedCrops:
+def pack_crops(pictures: Packable, window: Window, fill: int, allocate: Allocate, checks: int = 0) -> PackedCrops:
     """Pack pictures whose outputs have one size. The host renders those that the device cannot decode.
 
     Up to `checks` of the others are rendered as well. Raises `BadRow` for a bad picture.
@@ -95,16 +107,17 @@ def pack_crops(pictures: Seekable, window: Window, fill: int, allocate: Allocate
     height, width = window.sizes[0].tolist()
     pitch = _ROW_WORDS + height * width + _HEAD + 2 * (height + width)
     words = allocate(len(window.fields), (pitch,), torch.int32, False, sparse=True)
-    sizes, flat, used = np.empty((len(words), PIXELS + 1), np.int64), words.numpy().reshape(-1), 0
-    expected = Items([None] * len(words))
-    for row, (fields, box, counts) in enumerate(zip(window.fields, window.boxes(), sizes, strict=True)):
-        out, seekable = flat[used : (row + 1) * pitch], pictures.seekable(row)
-        if not (seekable and _write_crop(*seekable, box, fields, out, counts, WORKSPACE_WORDS)):
-            _write_pixels(render(*pictures.region(row, box), fields, fill), window.sizes[row], out, counts)
-        elif checks:
-            expected[row], checks = render(*pictures.region(row, box), fields, fill), checks - 1
-        counts[START] = used - row * pitch
-        used += int(counts[WORDS])
+    sizes, flat, boxes = np.empty((len(words), PIXELS + 1), np.int64), words.numpy().reshape(-1), window.boxes()
+    seekables, expected = list(map(pictures.seekable, range(len(boxes)))), Items([None] * len(boxes))
+
+    def rendered(row: int) -> U32:
+        return render(*pictures.region(row, boxes[row]), window.fields[row], fill)
+
+    jpegs, row = Jpegs.of(seekables), -1
+    while (row := _write_crops(*jpegs, boxes, window.fields, row + 1, flat, sizes, WORKSPACE_WORDS)) < len(boxes):
+        _write_pixels(rendered(row), window.sizes[row], flat[row * pitch + sizes[row, START] :], sizes[row])
+    for row in np.flatnonzero(sizes[:, TILES])[:checks].tolist():
+        expected[row] = rendered(row)
     return PackedCrops(words, sizes, expected)
 
 

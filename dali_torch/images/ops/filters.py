@@ -28,7 +28,9 @@ def sharpness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tenso
     if min(images.shape[2:]) <= 2:
         return images
     if host.takes(images):
-        host.sharpen((images := images.contiguous()).numpy(), factors.flatten().contiguous().numpy(), sample_type.blend_bias)
+        host.sharpen(
+            (images := images.contiguous()).numpy(), factors.flatten().contiguous().numpy(), sample_type.blend_bias
+        )
         return images
     values = floats(images)
     columns = (values[:, :, :-2] + values[:, :, 1:-1]).add_(values[:, :, 2:])

@@ -83,7 +83,9 @@ def _is_large(images: Tensor) -> bool:
 def brightness(images: Tensor, factors: Tensor, sample_type: SampleType) -> Tensor:
     bias = sample_type.blend_bias
     if host.takes(images):
-        return _by_kernel(images, factors, lambda planes, by: host.blend_with_level(planes, np.zeros_like(by), by, bias))
+        return _by_kernel(
+            images, factors, lambda planes, by: host.blend_with_level(planes, np.zeros_like(by), by, bias)
+        )
     values = floats(images).mul_(factors)
     return (values.add_(bias) if bias else values).clamp_(0, white(sample_type)).to(images.dtype)
 
