@@ -11,7 +11,6 @@ from `END_OF_BLOCK`, `LONG_CODE` and `NO_CODE` on. Every run ends with the last 
 from __future__ import annotations
 
 from functools import reduce
-from itertools import chain
 from operator import or_
 
 import numpy as np
@@ -87,27 +86,26 @@ def first_of(reader: Array, block: Value) -> Value:
 def _run_streams(reader: Array, bits: Array, positions: Array, states: Array, coefficients: bool) -> Value:
     data, halves = reader.view(np.uint8), reader.view(np.int16)
 
-    def step(
-        stream: int, word: Value, position: Value, state: Value
-    ) -> tuple[Value, Value, Value, list[tuple[Value, Value]]]:
-        """Read the entry for the top of `word`. Gives the three after it, and what to store where."""
+    def step(stream: int, word: Value, position: Value, state: Value) -> tuple[Value, ...]:
+        """Read the entry for the top of `word`. Gives the word, position and state after it, and its last value."""
         base, table = (data.load(8 * state + (8 * _RECORDS + at), dtype=np.uint32) for at in (0, 4))
         entry, run = 8 * (table + (word >> 64 - LOOK)).astype(np.int64), _RUNS + stream * _STATES
         taken, reached = data.load(entry).astype(np.int64), (base + data.load(entry + 1)).astype(np.int64)
-        stores = [(base.astype(np.int64) + run, position.astype(np.int16))]
+        value = (word >> (-taken & 63)).astype(np.int16) + data.load(entry + 2, dtype=np.int16)
         if coefficients:
-            value = (word >> (-taken & 63)).astype(np.int16) + data.load(entry + 2, dtype=np.int16)
-            stores = [(state + (run + 1), data.load(entry + 4, 4, np.int8).astype(np.int16)), (reached + run, value)]
-        return word << (taken & 63), position + taken, reached, stores
+            halves.store(state + (run + 1), data.load(entry + 4, 4, np.int8).astype(np.int16))
+        else:
+            halves.store(base.astype(np.int64) + run, position.astype(np.int16))
+        return word << (taken & 63), position + taken, reached, value
 
     def turn(*values: Value) -> tuple[Value, list[Value]]:
         places, own = values[:STREAMS], values[STREAMS:]
         words = tuple(peek(bits, place) for place in places)
         for _ in range(2):
-            words, places, own, stores = zip(*map(step, range(STREAMS), words, places, own), strict=True)
+            words, places, own, found = zip(*map(step, range(STREAMS), words, places, own), strict=True)
             # Only after every stream's loads, since a load may wait for the addresses of earlier stores.
-            for at, value in chain(*stores):
-                halves.store(at, value)
+            for stream in range(STREAMS * coefficients):
+                halves.store(own[stream] + (_RUNS + stream * _STATES), found[stream])
         return reduce(or_, own) < DONE, [*places, *own]
 
     values = repeat(turn, *map(positions.load, range(STREAMS)), *map(states.load, range(STREAMS)))
