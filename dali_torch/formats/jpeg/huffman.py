@@ -11,6 +11,8 @@ them is in an entry's upper half, as four coefficients of a byte each, and count
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from dali_torch.native.jit import I64, U8, inline, kernel
@@ -47,7 +49,8 @@ def write_tables(data: U8, counts: int, kind: int, tables: I64, at: int) -> bool
             filled = at + (max(code - prefixed, 0) << _PREFIX)
         bits = length if length < LOOK else length - _PREFIX
         for _ in range(data[counts + length - 1]):
-            symbol, own, half = np.int64(data[symbols]), code & (1 << bits) - 1, 1 << LOOK - 1 - bits
+            symbol: Any = np.int64(data[symbols])
+            own, half = code & (1 << bits) - 1, 1 << LOOK - 1 - bits
             if code + 1 >= 1 << length or (symbol > 11 if kind == DC else symbol & 15 > 10):
                 return False
             if length >= LOOK and code >> length - LOOK < prefixed:

@@ -53,9 +53,9 @@ def _block(grid: I64, row: int, column: int) -> int:
 
 
 @traced
-def _word(bits: Array, position: Value) -> Value:
-    """The 64 bits from a position."""
-    return peek(bits, position) | peek(bits, position + 32) >> 32
+def _word(bits: Array, position: Value, shift: Value) -> Value:
+    """The 64 bits from a position, shifted right."""
+    return (peek(bits, position) | peek(bits, position + 32) >> 32) >> shift
 
 
 @traced
@@ -78,7 +78,7 @@ def _read_dc(
                 for block in range(1 << wide + tall):
                     at = np.uint64(_block(grid, (row << tall) + (block >> wide), (column << wide) + (block & wide)))
                     if refines:
-                        blocks[at] |= (_word(bits, position) < 0) << shift
+                        blocks[at] |= (_word(bits, position, 0) < 0) << shift
                         position += 1
                     else:
                         position, zeros, difference = read_symbol(tables, member * ENTRIES, bits, position)
@@ -133,7 +133,7 @@ def _refine_band(
             place = trailing_zeros(free)
             blocks[np.uint64(at + place)], mask = value << shift, mask | (value & 1) << place
             passed, free = waiting & (free ^ free - 1), free & free - 1
-        corrections = corrections & -2 << 63 - count | np.int64(np.uint64(_word(bits, position)) >> np.uint64(count))
+        corrections = corrections & -2 << 63 - count | _word(bits, position, count)
         position, count, waiting = position + _ones(passed), count + _ones(passed), waiting ^ passed
     while known and at:
         place = np.uint64(at + trailing_zeros(known))

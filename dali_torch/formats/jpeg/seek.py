@@ -208,7 +208,7 @@ def _join(
                 own = lone[0, 0]
             for component in range(3):
                 predictors[component] += own[_SUMS + component]
-            position, mcu = np.int64(own[_END]), mcu + 1
+            position, mcu = int(own[_END]), mcu + 1
             if position > 8 * size:
                 return False
     return position + 7 >> 3 == size
