@@ -64,6 +64,7 @@ class Outbox(Recycled):
         dropped = [file, *unused[:-_SPARE]]
         self._files = [*(each for each in self._files if each not in dropped), file][-_MOST_KEPT:]
         file.size, file.array = size, weakref.ref(array := file.memory.view(0, size))
+        file.memory.populate(0, size)
         return array
 
     def seal(self, tensor: Tensor) -> bool:
