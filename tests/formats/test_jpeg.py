@@ -99,6 +99,7 @@ UNFIT = {
     "progressive, cut short": PROGRESSIVE[:-20],
     "CMYK": encode(picture(40, 70, mode="CMYK")),
     "stored as RGB": encode(picture(40, 70), keep_rgb=True),
+    "grey, with factors that do not exist": encode(picture(40, 70, mode="L")).replace(b"\1\1\x11\0", b"\1\1\x57\0"),
     "4:1:1": simplejpeg.encode_jpeg(np.array(picture(40, 70)), colorsubsampling="411"),
     "no quantisation table": SOUND.replace(b"\xff\xdb", b"\xff\xfe"),
     "cut short": SOUND[:-100],

@@ -91,6 +91,8 @@ def _note_blocks(data: U8, header: I64) -> bool:
         return False
     for component in range(components):
         factors, steps = data[frame + 11 + 3 * component], data[frame + 12 + 3 * component]
+        if not (0 < factors >> 4 <= 4 and 0 < factors & 15 <= 4):  # libjpeg refuses those of a grey picture too.
+            return False
         across, down = (factors >> 4, factors & 15) if components > 1 else (1, 1)
         most = 1 if component else 2
         if not (0 < across <= most and 0 < down <= most) or steps > 3 or header[STEPS + steps] == 0:
