@@ -32,7 +32,7 @@ def _chosen(target_keys: Collection[str] | str | None) -> list[str]:
 
 
 class CocoDetection(Addable):
-    """torchvision's class of this name, as `wrap_dataset_for_transforms_v2` leaves it. A sample is `(image, target)`.
+    """torchvision's class of this name, with `(image, target)` samples as after `wrap_dataset_for_transforms_v2`.
 
     A picture without objects has empty tensors in its target. `ids` lists the pictures and can be assigned, and
     `categories` has the name of each label.

@@ -23,7 +23,7 @@ from dali_torch.sources.user import SourceReader
 
 
 class Source(Addable):
-    """Subclass it to read a format of your own. Order, ranks, resuming, decoding and transforms are then ours.
+    """Subclass it to read a format of your own. The loader shuffles, shards, resumes, decodes and transforms it.
 
     Define `__len__`, `fingerprint` and `read`. `read` is called in the training process for one sample when a pass
     starts, and then in worker processes.
@@ -52,7 +52,7 @@ class Source(Addable):
     def fingerprint(self) -> str:
         """A short text that changes when the samples or their order do, and not when the files are moved.
 
-        A state is refused by other data, and ranks compare it to be sure that they share one dataset.
+        The loader uses it to check that a saved state belongs to this data, and that all ranks have the same data.
         """
         raise NotImplementedError(f"{type(self).__name__} must define fingerprint.")
 
@@ -149,7 +149,7 @@ def from_dataset(
     world_size: int | None = None,
     on_error: str = "raise",
 ) -> Adopted:
-    """Any map-style dataset as one of ours: dealt among ranks and resumed, with `with_info` and `stats`.
+    """Wrap a map-style dataset, to have it sharded and resumed in mid-epoch, with `with_info` and `stats`.
 
     torchvision's `ImageFolder`, `ImageNet`, `CIFAR10` and `CIFAR100`, and torch's `TensorDataset`, also in a `Subset`
     or `ConcatDataset`, are as fast as our own classes. Of any other, `__getitem__` is called for each sample.

@@ -128,7 +128,7 @@ class ImageList(Addable):
         transform, target_transform: As in torchvision.
         root: The folder that relative paths start from.
         transforms: In place of those two, a torchvision v2 transform or a function of the picture and its target.
-            Targets that are paths of pictures are then read as masks, as `Mask` reads them, and share each draw.
+            Targets that are paths of pictures are then read as `Mask` reads them, and follow their images.
         shuffle, seed, rank, world_size, on_error: As for `ImageFolder`.
 
     Example:

@@ -25,7 +25,7 @@ class Addable(Dataset):
 
 
 class Mix(Addable, IterableDataset[Any]):
-    """Several datasets as one. Ids count through them in order.
+    """Several datasets as one. Sample indices run through the datasets in order.
 
     Args:
         datasets: Our datasets, or `Subset`s of them, whose batches have one structure.

@@ -20,7 +20,7 @@ _SHARED = ("transform", "target_transform", "classes", "class_to_idx")  # With t
 
 
 class Weighted(Addable, IterableDataset[Any]):
-    """Draws from a dataset with replacement, anew in each epoch. They are dealt among ranks, and resume on any number.
+    """Samples from a dataset with replacement, anew in each epoch. The result is sharded and resumed like any dataset.
 
     Args:
         dataset: One of our datasets, or a `Subset` or `ConcatDataset` of them. Split it first, and weight the part.
