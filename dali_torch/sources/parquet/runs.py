@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.formats.parquet.file import READ_WHOLE, Damaged, Pieces, footer_of
@@ -22,7 +23,7 @@ from dali_torch.formats.parquet.rows import Column, Strings
 from dali_torch.native.jit import I64, U8
 from dali_torch.sources.parquet import slots
 from dali_torch.storage.files import File
-from dali_torch.storage.readahead import budget
+from dali_torch.storage.readahead import FETCH_THREADS, budget
 from dali_torch.storage.stop import current_stop
 
 _PIECE_BYTES, _PIECE_ROWS = 2 << 20, 1 << 16
@@ -62,6 +63,7 @@ class _Place:
         self._held: list[tuple[int, int, list[Strings]]] = []  # Each piece's first row and end.
         self._batches: Iterator[Any] | None = None
         self._damage: Damaged | None = None
+        self._pieces: Any = None
 
     def pieces(self, rows: I64, keep: bool) -> Iterator[Piece]:
         if self._batches is None or (self._held and rows[0] < self._held[0][0]):
@@ -156,6 +158,10 @@ def pieces_of(run: Run, rows: I64, scattered: bool = False) -> Iterator[Piece]:
         finally:
             if finished and not scattered:
                 decoding.forget(run)
+                place.reset()
+            # Arrow's allocator keeps what a thread has freed for that thread, and any fetching thread may decode a run.
+            if not scattered and FETCH_THREADS * run.memory > budget() * _DECODING_SHARE:
+                pa.default_memory_pool().release_unused()
 
 
 def scattered_rows(run: Run, rows: I64) -> Iterator[tuple[U8, I64]]:
