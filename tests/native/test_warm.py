@@ -46,7 +46,8 @@ def test_jobs_compile_nothing_afterwards(warmed):
 def test_stand_ins_give_the_same_batches(warmed, tmp_path):
     meanwhile = python("tests.native.jobs", tmp_path, "--stand-ins")
     assert meanwhile["digests"] == warmed["digests"] and not meanwhile["rendered"]
-    assert not [line for line in meanwhile["called"] if line.startswith(("formats.jpeg.crop", "formats.jpeg.seek"))]
+    avoided = "formats.jpeg.crop", "formats.jpeg.seek", "images.crops"
+    assert not [line for line in meanwhile["called"] if line.startswith(avoided)]
 
 
 def test_each_kernel_is_listed_or_is_part_of_another():
