@@ -89,6 +89,7 @@ class _AsLists(Collation):
 
     Args:
         samples: The samples of one batch.
+        empty: Allocates the batch's tensors. The loader passes it, so leave it out.
 
     Example:
         >>> data = dt.CocoDetection("coco", "coco/instances.json", v2.Resize(24))
