@@ -74,6 +74,8 @@ def measure(name: str, job: GpuJob, device_name: str, seconds: float) -> dict[st
         images = torch.randn(job.batch, 3, job.size, job.size, device=device)
         resident = repeat((images, torch.zeros(job.batch, dtype=torch.int64, device=device)))
         rate(resident, train, turn // 2, 0, device)
+        # Before there is a loader, whose workers and threads may slow the step for a while after it is closed.
+        found["resident"] = rate(resident, train, turn, seconds, device)
 
     with contextlib.closing(CONTENDERS[name](job, device)) as batches:
         first = next(batches)
@@ -85,8 +87,6 @@ def measure(name: str, job: GpuJob, device_name: str, seconds: float) -> dict[st
         if train:
             rate(batches, train, 2, 0, device)
             found["beside"] = rate(batches, train, turn, seconds, device)
-    if train:
-        found["resident"] = rate(resident, train, turn, seconds, device)
     return found
 
 

@@ -86,6 +86,8 @@ def measure(contender: ModuleType, job: Job, settings: Message, pace: float, mar
             gc.collect()  # the one that follows the imports takes up to half of a measurement
             next(batches)  # compiling and filling buffers must not use up the warm-up
             consume(batches, count, pace * SECONDS / 3, math.inf if run.fills_cache else pace * SECONDS)
+            if run.fills_cache and (job.source == "s3" or getattr(job, "store", "")):
+                consume(batches, count, 0, math.inf)  # fetching ahead begins, and its buffer fills, in the second epoch
         mark()
         start = opened if job.start == "cold" else time.perf_counter()
         samples, last = consume(batches, count, pace * SECONDS * (job.start == "steady"), pace * CAP[job.start])

@@ -98,7 +98,8 @@ class Pipeline:
             pixels = max(math.prod(own.form.size or ()) for own in self.plans.values())
             return max(_GRAIN_PIXELS // 4 // max(pixels, 32 * 32), 64) if self.fixed_size else 64
         height, width = next(iter(self.plans.values())).form.size or self.size
-        return 128 if self.per_sample else max(_GRAIN_PIXELS // (height * width), 32)
+        pixels = 2 * _GRAIN_PIXELS if self.target.on_host else _GRAIN_PIXELS  # Threads wait for the GIL in each call.
+        return 128 if self.per_sample else max(pixels // (height * width), 32)
 
     def warm(self) -> None:
         """Compile the kernels, so that forked workers need not each do so."""
