@@ -56,6 +56,8 @@ from dali_torch.storage.errors import NotFound
 from dali_torch.storage.paths import Finder
 
 _ANNOTATIONS = ("Mask", "Boxes", "Keypoints")  # With one of these, `transforms` take the whole sample.
+_MOST_BYTES = 64 << 20
+_NOT_DATA = "A config is a YAML file in UTF-8 that names the data, and not the data itself. See docs/configs.md."
 _FEATURES = ("Int64", "Float32", "Bytes", "Raw", "Image", "Text", "Json", "Tensor", "Record", *_ANNOTATIONS)
 # These take Python objects, which only the caller can give.
 _CODE = {
@@ -209,11 +211,16 @@ def _read(path: str) -> DictConfig:
     file = Finder().get(path)
     if file is None:
         raise NotFound("there is no such config file. Check the path.", path)
+    if file.size > _MOST_BYTES:
+        raise ConfigError(f"it is over the limit of {_MOST_BYTES >> 20} MiB. {_NOT_DATA}")
     stream = io.BytesIO(file.read())  # Given bytes, YAML finds the encoding.
     stream.name = file.name
-    with suppress(OSError):  # How OmegaConf refuses a lone number.
-        if isinstance(tree := OmegaConf.load(stream), DictConfig):
-            return tree
+    try:
+        with suppress(OSError):  # How OmegaConf refuses a lone number.
+            if isinstance(tree := OmegaConf.load(stream), DictConfig):
+                return tree
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"it is not text ({error.reason}, at position {error.position}). {_NOT_DATA}") from None
     raise ConfigError("it must be a mapping, with the keys data and settings.")
 
 

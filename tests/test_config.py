@@ -161,3 +161,11 @@ def test_line_ends_and_encodings_do_not_matter(encoding, path):
     expected = load_config(path)
     path.write_bytes(codecs.encode(path.read_text().replace("\n", "\r\n"), encoding))
     assert load_config(path) == expected
+
+
+@pytest.mark.parametrize(("size", "cause"), [(10240, "is not text"), (1 << 40, "over the limit of 64 MiB")])
+def test_a_shard_in_place_of_a_config(tmp_path, size, cause):
+    with open(tmp_path / "train.tar", "wb") as file:
+        file.truncate(size)
+    with pytest.raises(ConfigError, match=f"train.tar: it .*{cause}.* names the data"):
+        load_config(tmp_path / "train.tar")

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.np.numpy_support import as_dtype
 from numpy.typing import DTypeLike, NDArray
 
 from dali_torch.native.jit import inline, kernel
@@ -202,10 +201,10 @@ def traced(function: Callable[..., Any]) -> Any:
     def emit(context: Any, builder: Any, typed: Any, args: Any) -> Any:
         def wrapped(kind: Any, value: Any) -> Any:
             if not isinstance(kind, types.Array):
-                return Value(builder, value, as_dtype(kind))
+                return Value(builder, value, np.dtype(kind.name))
             fields = context.make_array(kind)(context, builder, value)
             return Array(
-                context, builder, fields.data, builder.mul(fields.nitems, fields.itemsize), as_dtype(kind.dtype)
+                context, builder, fields.data, builder.mul(fields.nitems, fields.itemsize), np.dtype(kind.dtype.name)
             )
 
         result = function(*map(wrapped, typed.args, args))
