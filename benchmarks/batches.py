@@ -44,7 +44,10 @@ def check(batch: Batch, job: Job) -> None:
     if job.recipe:
         assert len(batch) == job.views + 1, f"{len(batch)} columns"
         for view in batch[:-1]:
-            check_pictures(np.asarray(view), rows, job.size)
+            # timm erases with noise, which goes beyond what normalising gives.
+            check_pictures(
+                np.asarray(view).clip(-2.9, 3.4) if job.recipe == "timm" else np.asarray(view), rows, job.size
+            )
         batch, fields = batch[-1:], fields[-1:]
     for column, field in zip(batch, fields, strict=True):
         check_column(column, rows, field)

@@ -12,7 +12,7 @@ from benchmarks.environments import ROOT, UnavailableError
 
 def test_every_contender_runs_without_public_data():
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--smoke", "--no-suite"]
-    environment = os.environ | {"DALI_TORCH_TEST_DATA": ""}
+    environment = os.environ | {"DALI_TORCH_TEST_DATA": "", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()[2:] if "|" in line]

@@ -20,17 +20,11 @@ class MultiCropJob(Job):
             batches.check_pictures(batches.np.asarray(crop), len(labels), size)
 
 
-class ErasingJob(Job):
-    def check(self, batch: Sequence[Any]) -> None:
-        """Erased pixels are noise, which goes beyond what normalising gives."""
-        super().check((batch[0].clip(-2.9, 3.4), batch[1]))
-
-
 folder = partial(Job, data=IMAGENET, peers="torch-own-code", source="folder", ours="ours-own-code")
 PEERS = "torch-own-code dali-own-recipe"
 GROUPS = {
     "anyones": [
-        ErasingJob(
+        Job(
             "timm",
             IMAGENET,
             PEERS,
