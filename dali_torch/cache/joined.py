@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,7 +26,9 @@ import xxhash
 from dali_torch.cache.root import private_temporary_folder
 from dali_torch.native.file_lock import locked
 from dali_torch.native.jit import I64
-from dali_torch.native.mapping import map_file
+from dali_torch.native.mapping import map_file, memory_file
+
+_F_ADD_SEALS, _NO_CHANGES = 1033, 0b1110  # The seals against shrinking, growing and writing. conda's Pythons lack them.
 
 
 class JoinedIndex:
@@ -50,7 +53,7 @@ class Sharing:
         # The temporary folder may be one that several machines mount.
         self._name = "index2-" + xxhash.xxh3_128_hexdigest(b"\0".join([socket.gethostname().encode(), *keys]))
         self._link: Path | None = None
-        if hasattr(os, "memfd_create"):
+        if sys.platform == "linux":
             with suppress(OSError):
                 self._link = private_temporary_folder() / self._name
 
@@ -73,11 +76,11 @@ class Sharing:
             return None
         text = json.dumps(notes).encode()
         text += b" " * (-len(text) % 8)
-        with suppress(OSError), open(os.memfd_create(self._name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb") as file:
+        with suppress(OSError), open(memory_file(self._name), "wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             file.writelines(part.data for part in parts)
             file.flush()
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(file, _F_ADD_SEALS, _NO_CHANGES)
             made = _mapped(descriptor := os.dup(file.fileno()))
             with suppress(OSError):  # Without the link, this process's workers still share it.
                 self._link.unlink(missing_ok=True)

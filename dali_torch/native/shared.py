@@ -6,7 +6,6 @@ import errno
 import os
 import resource
 import sys
-import tempfile
 import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dali_torch.native.jit import U8
-from dali_torch.native.mapping import Mapping, advise, map_file
+from dali_torch.native.mapping import Mapping, advise, map_file, memory_file
 
 _CAPACITY = 1 << 40  # The file is sparse: only the pages that are written take memory.
 _MADV_POPULATE_READ = 22  # Linux 5.14 and later.
@@ -26,13 +25,7 @@ class SharedMemory:
     """It reaches a child process by fork, or among the arguments of a spawned one. It holds one descriptor."""
 
     def __init__(self, inherited: Any = None) -> None:
-        if inherited is not None:
-            self.descriptor: int = inherited.detach()
-        elif hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("dali_torch")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+        self.descriptor: int = memory_file("dali_torch") if inherited is None else inherited.detach()
         weakref.finalize(self, os.close, self.descriptor)
         if inherited is None:
             limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # It binds files in memory too.
