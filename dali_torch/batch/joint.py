@@ -89,5 +89,5 @@ def require_same_lengths(name: str, rows: Sequence[Any], other_name: str, other_
             raise BadRow(
                 row,
                 f"{name} has {count(one)} entries, but {other_name} has {found}. They need one each for every"
-                " object. Repair the record, or pass on_error='replace'.",
+                " object. Repair the record, or give the dataset on_error='replace'.",
             )

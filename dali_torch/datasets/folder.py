@@ -70,7 +70,7 @@ class ImageFolder(Addable, torchvision.datasets.ImageFolder):
             )
         except (FileNotFoundError, NotADirectoryError) as error:
             cause = f"{error.strerror or error}".rstrip(".")
-            raise NotFound(f"{cause}. ImageFolder needs a folder with a subfolder of pictures a class.", root) from None
+            raise NotFound(f"{cause}. ImageFolder needs a folder with a subfolder for each class.", root) from None
         self.fingerprint()  # Now, so that `state_dict` is always quick.
 
     def find_classes(self, directory: Any) -> tuple[list[str], dict[str, int]]:

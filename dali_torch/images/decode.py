@@ -139,7 +139,8 @@ class Encoded:
         try:
             yield PIL.Image.open(io.BytesIO(self._pictures[row].data))
         except PIL.UnidentifiedImageError:
-            start = self._pictures[row][:16].tobytes()
+            if not (start := self._pictures[row][:16].tobytes()):
+                raise BadRow(row, f"the picture is empty. {_ADVICE}") from None
             raise BadRow(
                 row,
                 f"it is not a picture in a known format (it starts with {start!r}). A feature that holds bare pixels is"
@@ -230,7 +231,7 @@ class Encoded:
         return buffer, self._layouts[row]
 
 
-_ADVICE = "Repair or remove it, or pass on_error='replace'."
+_ADVICE = "Repair or remove it, or give the dataset on_error='replace'."
 
 
 @dataclass(frozen=True)

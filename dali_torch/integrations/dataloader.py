@@ -123,9 +123,7 @@ class DataLoader(Hooked):
         if (not ours or sampled) and last_batch in ("pad", "uneven"):
             raise ValueError(f"last_batch={last_batch!r} needs a dali_torch dataset, and no sampler.")
         if not ours and (rank is not None or world_size is not None or decode == "device"):
-            raise ValueError(
-                "rank, world_size and decode need one of our datasets. dt.from_dataset makes one of yours."
-            )
+            raise ValueError("rank, world_size and decode need one of our datasets. Wrap yours in dt.from_dataset.")
         # Lightning builds a loader again from the attributes that are named like its arguments.
         self.device, self.decode, self.batch_transform = device, decode, batch_transform
         self.memory_format, self.last_batch = memory_format, last_batch
@@ -288,7 +286,7 @@ class DataLoader(Hooked):
 
     def _ours(self, method: str) -> Loader:
         if isinstance(self._loader, ForeignLoader):
-            raise TypeError(f"{method} needs one of our datasets. dt.from_dataset makes one of yours.")
+            raise TypeError(f"{method} needs one of our datasets. Wrap yours in dt.from_dataset.")
         return self._loader
 
     def _setting(self, name: str) -> Any:

@@ -130,5 +130,5 @@ class Replacements:
             if self._left < 0:
                 cause = f"{error.cause} More than {self._limit} samples of this epoch are bad, too many to replace."
                 raise DataError(cause, error.file, error.record)
-            message = str(error).replace(", or pass on_error='replace'", "")
+            message = str(error).replace(", or give the dataset on_error='replace'", "")
             warnings.warn(f"Replaced a bad sample. {message}", stacklevel=2)

@@ -50,7 +50,7 @@ _NUMBERS = {
     "outline": np.int64,  # Where it starts and stops among the numbers of all outlines.
 }
 _KINDS = {"boxes": Kind.BOXES, "masks": Kind.MASK, "keypoints": Kind.KEYPOINTS}
-_REPAIR = "Repair the annotation, or pass on_error='replace'."
+_REPAIR = "Repair the annotation, or give the dataset on_error='replace'."
 
 
 class Arrays(dict[str, NDArray[Any]]):

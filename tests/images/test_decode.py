@@ -107,7 +107,7 @@ def test_fine_stripes_scaled_down_match_pillow(tmp_path):
         (JPEG[:-2000], "truncated"),
         (KINDS["png.jpg"][:-2000], "truncated"),
         (SMALL_PNG[:-40] + bytes(24) + SMALL_PNG[-16:], "cannot be decoded"),
-        (b"", "not a picture"),
+        (b"", "is empty"),
         (b"<html>", "not a picture.*<html>"),
     ],
     ids=["jpeg", "png", "small png", "empty", "html"],

@@ -181,7 +181,7 @@ class Column:
     def _absence(self, row: int) -> str:
         advice = "Give it a default= or shape=(None,)."
         if isinstance(self.feature, Blob | Raw):
-            advice = "Remove the row, or pass on_error='replace'."
+            advice = "Remove the row, or give the dataset on_error='replace'."
         if self.leaf.names[-1] == "bytes":
             advice += " If the file has only paths, embed the files in it, or pass those paths to ImageList."
         return f"{self.feature.key!r} is null. {advice}"

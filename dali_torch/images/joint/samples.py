@@ -31,7 +31,7 @@ from dali_torch.images.modes import steps_of
 from dali_torch.native.jit import I64, Mask
 from dali_torch.order.draws import Draws
 
-_REPAIR = "Repair the record, or pass on_error='replace'."
+_REPAIR = "Repair the record, or give the dataset on_error='replace'."
 
 
 def _in_format(boxes: Tensor, old: str, new: str) -> Tensor:
