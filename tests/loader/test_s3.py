@@ -198,12 +198,14 @@ def test_the_next_epoch_is_fetched_ahead_once_a_forecast_has_come_true(local, re
             eventually(lambda: proxy.bytes() == epochs_fetched * size)  # noqa: B023
 
 
-def test_a_fetch_that_failed_between_epochs_is_made_again(remote, proxy, budget):
+def test_a_fetch_that_failed_between_epochs_is_made_again(local, remote, proxy, budget):
     budget(1024)
-    with dt.DataLoader(opened(f"{remote}/small"), 8, True, num_workers=1, seed=1) as loader:
-        list(loader)
-        proxy.reset()
-        proxy.inject("denied", None, match="part-3", after=1)
+    size, dataset = sum(path.stat().st_size for path in local.glob("small/data/*")), opened(f"{remote}/small")
+    proxy.reset()
+    with dt.DataLoader(dataset, 8, True, num_workers=1, seed=1) as loader:
+        list(loader), list(loader)
+        eventually(lambda: proxy.bytes() == 3 * size)  # So the third epoch asks only for the fourth's bytes.
+        proxy.inject("denied", None, match="part-3")
         list(loader)
         eventually(lambda: next(iter(loader._loader.engines.started))._ahead._early[1].failed)
         proxy.reset()
