@@ -264,6 +264,11 @@ class Image(Derived):
     outline = column
 
 
+def is_optional(feature: Any) -> bool:
+    """Whether a sample may lack it: it has a default, or takes any number of values."""
+    return None in getattr(feature, "shape", ()) or getattr(feature, "default", None) is not None
+
+
 def value_count(shape: Shape) -> int:
     """The values in a fixed shape, or in one item along a variable first dimension."""
     return math.prod(extent for extent in shape if extent is not None)

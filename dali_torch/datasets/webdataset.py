@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from dali_torch.batch.features import Feature, Keyed
+from dali_torch.batch.features import Keyed, is_optional
 from dali_torch.batch.selection import Selection
 from dali_torch.cache.blocks import BlockCache, block_cache_limit
 from dali_torch.datasets.featured import Featured
@@ -82,13 +82,13 @@ class WebDataset(Featured, IterableDataset[Any]):
         stored = Selection(self.features).stored
         Parser(stored)  # It refuses what a tar cannot hold.
         if features is not None:
-            self._check_endings([each.key for each in stored if isinstance(each, Keyed) and _is_optional(each)])
+            self._check_endings([each.key for each in stored if isinstance(each, Keyed) and is_optional(each)])
 
     def _inferred(self) -> Any:
         samples = self.survey()
         features = infer(samples)
         members = [each for key, each in features.items() if key != KEY]
-        if len(members) > 1 and all(map(_is_optional, members)) and sum(map(len, samples)) < 1.5 * len(samples):
+        if len(members) > 1 and all(map(is_optional, members)) and sum(map(len, samples)) < 1.5 * len(samples):
             cause = "most of its samples have one member, of varying kinds, so their members may lie apart."
             warnings.warn(f"{self._name()}: {cause} {AS_TAR_WRITES}", stacklevel=3)
         return features
@@ -131,7 +131,3 @@ class WebDataset(Featured, IterableDataset[Any]):
 
     def __repr__(self) -> str:
         return f"WebDataset({self.records.count} samples in {self._name()})"
-
-
-def _is_optional(feature: Feature) -> bool:
-    return None in getattr(feature, "shape", ()) or getattr(feature, "default", None) is not None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from dali_torch.batch.features import Bytes, Feature
+from dali_torch.batch.features import Bytes, Feature, is_optional
 from dali_torch.cache.blocks import BlockCache
 from dali_torch.errors import DataError
 from dali_torch.formats.parquet import schema
@@ -100,8 +100,7 @@ def _common_leaf(feature: Feature, schemas: dict[tuple[Leaf, ...], File]) -> Lea
         if len(units := {leaf.unit or "plain numbers" for leaf in typed}) > 1:
             cause = f"its column {key!r} counts time in another unit than other files ({' and '.join(sorted(units))})"
             raise DataError(f"{cause}. Write them all with one type.", file.uri)
-    optional = None in getattr(feature, "shape", ()) or getattr(feature, "default", None) is not None
-    if lacking and not (seen and optional):
+    if lacking and not (seen and is_optional(feature)):
         cause, uri = lacking[0]
         raise DataError(cause + " Other files have it. A default= or shape=(None,) allows for that." * bool(seen), uri)
     return max(seen, key=lambda leaf: leaf.kind != "nulls")
