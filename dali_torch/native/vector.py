@@ -49,7 +49,7 @@ class Value:
 
     __add__ = __radd__ = _operator("add", real="fadd")
     __mul__ = __rmul__ = _operator("mul", real="fmul")
-    __sub__, __truediv__ = _operator("sub", real="fsub"), _operator("fdiv")
+    __sub__ = _operator("sub", real="fsub")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr", "lshr")
 
